@@ -110,8 +110,8 @@ class MirroredMemory(DeviceMemory):
     def upload(self, start: int, size: int) -> None:
         call(driver.cuMemcpyHtoDAsync, self.address + start, self._pinned + start, size, self._stream.handle)
 
-    def download(self, size: int) -> None:
-        call(driver.cuMemcpyDtoHAsync, self._pinned, self.address, size, self._stream.handle)
+    def download(self, size: int, source: DeviceMemory | None = None) -> None:
+        call(driver.cuMemcpyDtoHAsync, self._pinned, (source or self).address, size, self._stream.handle)
 
 
 class Graph:

@@ -5,7 +5,8 @@ from pathlib import Path
 _FOLDER = Path(__file__).parent
 IMAGES = _FOLDER / "images"
 # Each name's module has `build()` and `CLASSES`, and its weights are in `<name>.safetensors`.
-MODELS = {"maskrcnn-tiny": f"{__name__}.maskrcnn_tiny"}
+_NAMES = ("maskrcnn-tiny",)
+MODELS = {name: f"{__name__}.{name.replace('-', '_')}" for name in _NAMES}
 
 
 def weights_of(name: str) -> Path:

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field, PositiveInt, StringConstraints
 
 from deploycc.record import Record
@@ -18,6 +19,11 @@ Precision = Literal["int8", "fp16", "fp32", "int8-tensorrt"]
 # A plain name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 Size = tuple[int, int]  # Height, width.
+Family = Literal["mask_rcnn", "solo", "polarmask", "fcos", "max_deeplab"]
+# What a model returns beside boxes: a mask in each box, masks over the whole canvas, outlines, a panoptic map, nothing.
+Form = Literal["box_masks", "map_masks", "polygons", "segments", "boxes"]
+# Bilinear, without antialiasing: PyTorch's with half-pixel centres, OpenCV's on bytes, and one that aligns the corners.
+Resampler = Literal["torch", "opencv", "corners"]
 
 
 class Preprocess(Record):
@@ -27,11 +33,25 @@ class Preprocess(Record):
     max_size: int = Field(ge=1, le=8192)
     fixed_size: tuple[PositiveInt, PositiveInt] | None = None  # If set, every image is stretched to this.
     pad_multiple: PositiveInt
+    rounding: Literal["floor", "nearest", "two_floors"] = "floor"
+    resampler: Resampler = "torch"
+
+    @property
+    def one_canvas(self) -> bool:
+        """Whether every image ends on the same canvas."""
+        return bool(self.fixed_size) or self.pad_multiple >= self.max_size
 
     def resized(self, source: Size) -> Size:
-        # The same float64 operations as torchvision, which make 386 x 500 into 799 x 1036.
-        scale = min(self.min_size / min(source), self.max_size / max(source))
-        return self.fixed_size or (math.floor(source[0] * scale), math.floor(source[1] * scale))
+        """Each rule has its framework's own floating-point steps. torchvision's make 386 x 500 into 799 x 1036."""
+        if self.fixed_size:
+            return self.fixed_size
+        if self.rounding == "two_floors":  # In FP32: scale the short side to `min_size`, then fit the long one.
+            sides = np.array(source, np.float32)
+            sides = np.floor(sides * (np.float32(self.min_size) / sides.min()))
+            sides = np.floor(sides * min(np.float32(self.max_size) / sides.max(), np.float32(1)))
+            return int(sides[0]), int(sides[1])
+        scale, half = min(self.min_size / min(source), self.max_size / max(source)), (self.rounding == "nearest") / 2
+        return math.floor(source[0] * scale + half), math.floor(source[1] * scale + half)
 
     def canvas(self, size: Size) -> Size:
         height, width = (-(-side // self.pad_multiple) * self.pad_multiple for side in size)
@@ -49,9 +69,14 @@ class Postprocess(Record):
     """What the graph applies, and the shapes that it returns."""
 
     score_threshold: float
-    iou_threshold: float
+    iou_threshold: float | None = None  # Of greedy NMS, if there is any.
     max_detections: PositiveInt
-    mask_size: PositiveInt
+    form: Form = "box_masks"
+    mask_size: PositiveInt | None = None  # For `box_masks`, a mask's side.
+    mask_stride: PositiveInt | None = None  # For `map_masks`, how many pixels of the canvas one of a mask spans.
+    mask_threshold: float = 0.5
+    rays: PositiveInt | None = None  # For `polygons`, the number of vertices.
+    things: int | None = None  # For `segments`: labels 1 to this are things, and the rest are stuff.
 
 
 class Limits(Record):
@@ -86,15 +111,18 @@ class Engine(Record):
     engine: FileName
     onnx: FileName
     kernels: FileName
+    embeds_plugins: bool = False  # If so it holds code, and deploycc itself never loads it.
 
 
 class Manifest(Record):
     format_version: Literal[1] = 1
-    family: Literal["mask_rcnn"]
+    family: Family
     origin: Origin
     preprocess: Preprocess
     postprocess: Postprocess
+    inputs: tuple[Literal["images", "image_sizes", "source_sizes"], ...] = ("images", "image_sizes")
     classes: tuple[str, ...]  # By label.
+    first_label: Literal[0, 1] = 1  # 1 if label 0 is the background, or void.
     limits: Limits
     files: dict[FileName, FileEntry]
     engines: dict[FileName, Engine]

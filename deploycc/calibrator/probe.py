@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
@@ -14,7 +13,7 @@ from deploycc.bundle.manifest import Manifest
 from deploycc.ops import DropPadding, RestorePadding, Stage
 from deploycc.ops.body import Body, Value
 from deploycc.ops.nodes import op_of
-from deploycc.ops.resize_pad import resize_pad
+from deploycc.runtime.backends.base import model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
 from deploycc.runtime.images import read_frame
 from deploycc.surgery.graph import to_graph, to_model
@@ -55,8 +54,7 @@ class Probe:
         session = Session(model, simulated=True)
         del model
         for path in progress.track(paths, title, len(paths)):
-            frame = read_frame(path, self._manifest)
-            results = session.run({"images": resize_pad(*frame)[None], "image_sizes": np.array([frame.size], np.int32)})
+            results = session.run(model_inputs([read_frame(path, self._manifest)]))
             for key, index, values in self._measures:
                 if index is None or results[index][0] >= 0:
                     yield key, [results[value.name] for value in values]

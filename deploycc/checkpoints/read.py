@@ -1,10 +1,13 @@
 """Read a checkpoint's weights. Pickles go through PyTorch's allow-list, so no code in them runs."""
 
 import argparse
+import itertools
 import pickle
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +21,59 @@ State = dict[str, Tensor]
 
 _CONTAINERS = ("model", "state_dict", "model_state_dict")
 _WRAPPERS = ("module.", "_orig_mod.", "model.")  # DataParallel, torch.compile and Lightning.
+FACTORY_CURE = (
+    "If its architecture is your own, pass a function that builds it: "
+    "`deploycc export file.py:function --weights CHECKPOINT`."
+)
+# What training logs beside the weights are pickled with. Each name is read as a class that does nothing.
+_SKIPPED = (
+    "builtins.getattr",
+    "mmengine.logging.history_buffer.HistoryBuffer",
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
+)
 
 
-def read_state(path: Path) -> State:
+class _Skipped:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _state: object) -> None:
+        pass
+
+
+_ALLOWED: list[Any] = [argparse.Namespace, *((type("Skipped", (_Skipped,), {}), name) for name in _SKIPPED)]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A PyTorch or safetensors file, read on first use."""
+
+    path: Path
+
+    @cached_property
+    def _content(self) -> Any:
+        return _read(self.path)
+
+    @cached_property
+    def state(self) -> State:
+        return _state_in(self._content, self.path)
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        """What MMDetection saves beside the weights."""
+        meta = self._content.get("meta")
+        return meta if isinstance(meta, Mapping) else {}
+
+
+def count_layers(state: State, pattern: str) -> int:
+    """How many consecutive numbers, from 0, make `pattern` the name of a weight."""
+    return next(i for i in itertools.count() if pattern.format(i) not in state)
+
+
+def _state_in(content: Any, path: Path) -> State:
     """The state dict, bare or from under a usual key, without the prefixes that wrappers add."""
-    content = _read(path)
     while isinstance(content, Mapping) and (key := next((k for k in _CONTAINERS if k in content), None)):
         content = content[key]
     if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
@@ -42,7 +93,7 @@ def _read(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file fails anywhere in the readers, with any type of error.
         unpickling = isinstance(error, pickle.UnpicklingError)
@@ -55,7 +106,7 @@ def _read(path: Path) -> Any:
         raise InputError(f"{path} is damaged or is not a checkpoint{cause}. Copy or save it again.") from None
 
 
-def load_state(module: nn.Module, state: State, path: Path) -> None:
+def load_state(module: nn.Module, state: State, path: Path, cure: str = FACTORY_CURE) -> None:
     """Load every weight, or refuse: none is ignored, and none is left at random."""
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)
@@ -68,7 +119,4 @@ def load_state(module: nn.Module, state: State, path: Path) -> None:
             if keys
         ]
     if problems:
-        raise InputError(
-            f"{path} does not fit the model: {'; '.join(problems)}. If its architecture is your own, pass a "
-            "function that builds it: `deploycc export file.py:function --weights CHECKPOINT`."
-        )
+        raise InputError(f"{path} does not fit the model: {'; '.join(problems)}. {cure}")

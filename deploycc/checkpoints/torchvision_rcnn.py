@@ -1,27 +1,23 @@
 """Build the torchvision Mask R-CNN, v1 or v2, that a state dict belongs to."""
 
-import itertools
-from functools import partial
 from pathlib import Path
 
-from pydantic import NonNegativeFloat, PositiveFloat, ValidationError
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import nn
 from torchvision.models.detection import MaskRCNN, MaskRCNN_ResNet50_FPN_Weights
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from deploycc import progress
-from deploycc.checkpoints.read import State, load_state
-from deploycc.errors import InputError, invalid_fields
+from deploycc.checkpoints.read import FACTORY_CURE, State, load_state
+from deploycc.checkpoints.resnet import trunk_of
+from deploycc.checkpoints.settings import validated
+from deploycc.errors import InputError
 from deploycc.files import sha256
 from deploycc.record import Record
-
-_FACTORY_CURE = "Pass a function that builds the model: `deploycc export file.py:function --weights CHECKPOINT`."
 
 
 class Config(Record):
@@ -52,15 +48,11 @@ def build(state: State, settings: dict[str, object], path: Path) -> MaskRCNN:
     if not any(name.startswith("roi_heads.mask_predictor.") for name in state):
         kind = "Keypoint" if any("keypoint" in name for name in state) else "Faster"
         raise InputError(f"{path} is a {kind} R-CNN, which is not supported. Give a Mask R-CNN checkpoint.")
-    try:
-        config = Config.model_validate({"norm_eps": 0.0, **settings} if _is_coco_v1(path) else settings)
-    except ValidationError as error:
-        keys = ", ".join(Config.model_fields)
-        raise InputError(f"The config is not valid ({invalid_fields(error)}). Its keys are: {keys}.") from None
+    config = validated(Config, {"norm_eps": 0.0, **settings} if _is_coco_v1(path) else settings)
     try:
         model = _architecture(state, config)
     except KeyError as error:
-        raise InputError(f"{path} is not a ResNet-FPN Mask R-CNN: it has no {error}. {_FACTORY_CURE}") from None
+        raise InputError(f"{path} is not a ResNet-FPN Mask R-CNN: it has no {error}. {FACTORY_CURE}") from None
     load_state(model, state, path)
     progress.note(
         "A checkpoint holds no settings. Unless an option or --config gives them, torchvision's defaults apply."
@@ -75,34 +67,10 @@ def _is_coco_v1(path: Path) -> bool:
     return sha256(path).startswith(Path(MaskRCNN_ResNet50_FPN_Weights.COCO_V1.url).stem.rpartition("-")[2])
 
 
-def _count(state: State, pattern: str) -> int:
-    return next(i for i in itertools.count() if pattern.format(i) not in state)
-
-
-def _backbone(state: State, norm: type[nn.Module] | None, eps: float) -> BackboneWithFPN:
-    first = "backbone.body.layer1.0"
-    width, group_width = state[f"{first}.conv2.weight"].shape[:2]
-    block = Bottleneck if f"{first}.conv3.weight" in state else BasicBlock
-    trunk = ResNet(
-        block,
-        [_count(state, f"backbone.body.layer{stage}.{{}}.conv1.weight") for stage in range(1, 5)],
-        groups=width // group_width,
-        width_per_group=group_width,
-        norm_layer=partial(norm or FrozenBatchNorm2d, eps=eps),
-    )
-    return BackboneWithFPN(
-        trunk,
-        return_layers={f"layer{stage + 1}": str(stage) for stage in range(4)},
-        in_channels_list=[64 * block.expansion << stage for stage in range(4)],
-        out_channels=state["rpn.head.cls_logits.weight"].shape[1],
-        norm_layer=norm,
-    )
-
-
 def _architecture(state: State, config: Config) -> MaskRCNN:
     v2 = "backbone.fpn.inner_blocks.0.1.running_mean" in state
     norm = nn.BatchNorm2d if v2 else None
-    backbone = _backbone(state, norm, config.norm_eps)
+    backbone = trunk_of(state, norm_eps=config.norm_eps).build(norm or FrozenBatchNorm2d, norm)
     channels = backbone.out_channels
 
     anchors = AnchorGenerator(config.anchor_sizes, (config.aspect_ratios,) * len(config.anchor_sizes))

@@ -35,6 +35,7 @@ def inspect(bundle: Path) -> None:
     """Describe BUNDLE and check its files."""
     from deploycc.bundle.calibration import REPORT
     from deploycc.bundle.store import Bundle
+    from deploycc.forms import form_of
 
     opened = Bundle.open(bundle)
     manifest = opened.manifest
@@ -42,9 +43,12 @@ def inspect(bundle: Path) -> None:
         manifest.preprocess,
         manifest.postprocess,
         manifest.limits,
-        manifest.classes[1:],
+        manifest.classes[manifest.first_label :],
     )
-    k, m = post.max_detections, post.mask_size
+    k, form = post.max_detections, form_of(post)
+    sides = iter(f"{side} / {post.mask_stride}" if post.mask_stride else side for side in "HW")
+    shapes = f", {form.output} [B, {', '.join(str(dim or next(sides)) for dim in form.spec().shape)}]"
+    nms = f", NMS at IoU {post.iou_threshold}" * (post.iou_threshold is not None)
     resize = (
         "{1} x {0}".format(*pre.fixed_size)
         if pre.fixed_size
@@ -57,12 +61,15 @@ def inspect(bundle: Path) -> None:
             ("family", f"{manifest.family}, from {manifest.origin.model}"),
             ("classes", f"{len(names)}: {', '.join(names[:8])}{', ...' * (len(names) > 8)}"),
             ("resize", f"{resize}; padded to a multiple of {pre.pad_multiple}"),
-            ("keeps", f"scores above {post.score_threshold}, NMS at IoU {post.iou_threshold}, the best {k}"),
+            ("keeps", f"scores above {post.score_threshold}{nms}, the best {k}"),
             ("limits", f"batch {limits.max_batch}, {limits.max_pixels:,} pixels an image"),
-            ("inputs", f"images [B, 3, {height}, {width}], image_sizes [B, 2]"),
+            (
+                "inputs",
+                f"images [B, 3, {height}, {width}]" + "".join(f", {name} [B, 2]" for name in manifest.inputs[1:]),
+            ),
             (
                 "outputs",
-                f"count [B, 1], boxes [B, {k}, 4], scores [B, {k}], labels [B, {k}], masks [B, {k}, {m}, {m}]",
+                f"count [B, 1], boxes [B, {k}, 4], scores [B, {k}], labels [B, {k}]" + shapes * bool(form.output),
             ),
             ("calibration", f"see {bundle / REPORT}" if REPORT in manifest.files else "none"),
             *([("engine", describe_engine(e)) for e in manifest.engines.values()] or [("engine", "none built")]),

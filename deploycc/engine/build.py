@@ -16,7 +16,7 @@ from deploycc.cuda import find_gpu
 from deploycc.engine.libraries import TITLES, builder_environment, choose_builder
 from deploycc.errors import InputError
 from deploycc.files import StrPath
-from deploycc.ops.runtime_plans import RuntimePlans
+from deploycc.forms.plans import RuntimePlans
 from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
 from deploycc.plans.schema import PLUGIN_NAME
 from deploycc.surgery.passes import engine_model
@@ -44,7 +44,7 @@ def build_engine(
         count = sum(node.op_type == PLUGIN_NAME for node in model.graph.node)
         onnx.save(model, folder / files["onnx"])
         del model
-        plans = dict(RuntimePlans.make(manifest.postprocess.max_detections, manifest.postprocess.mask_size))
+        plans = {name: plan for name, plan in RuntimePlans.make(manifest) if plan}
         compiled = compile_plans([*plans.values()], architectures, "resizing and pasting kernels")
         (folder / files["kernels"]).write_text(
             RuntimePlans(**dict(zip(plans, compiled, strict=True))).model_dump_json()

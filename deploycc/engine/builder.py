@@ -51,7 +51,9 @@ def _profile(manifest: Manifest) -> Profile:
     limits, usual = manifest.limits, manifest.preprocess.typical_canvas()
     profile = Profile()
     profile.add("images", (1, 3, *limits.min_canvas), (1, 3, *usual), (limits.max_batch, 3, *limits.max_canvas))
-    return profile.add("image_sizes", (1, 2), (1, 2), (limits.max_batch, 2))
+    for name in manifest.inputs[1:]:
+        profile.add(name, (1, 2), (1, 2), (limits.max_batch, 2))
+    return profile
 
 
 def _monitor(trt: Any, progress: Callable[[str], None]) -> Any:

@@ -16,6 +16,7 @@ from deploycc.exporter.overflow import protect_fp16
 from deploycc.exporter.sizes import least_canvas
 from deploycc.exporter.to_onnx import to_onnx
 from deploycc.files import StrPath, read_text
+from deploycc.models import input_names
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import Model, checked_settings, resolve
 from deploycc.sources.saved import save_source
@@ -72,7 +73,7 @@ def write_bundle(
     with progress.step("Loading the model"), checked_settings():
         source, origin, classes = resolve(model, weights, config)
         source.override(**overrides)
-        classes = classes if labels is None else _class_names(labels, len(classes))
+        classes = classes if labels is None else _class_names(labels, classes, source.first_label)
         preprocess, postprocess, module = source.preprocess(), source.postprocess(), source.deployable()
         largest = preprocess.largest_canvas()
         batch = DEFAULT_MAX_BATCH if max_batch is None else max_batch
@@ -93,7 +94,9 @@ def write_bundle(
         origin=origin.model_copy(update={"saved_as": saved}),
         preprocess=preprocess,
         postprocess=postprocess,
+        inputs=input_names(module),
         classes=classes,
+        first_label=source.first_label,
         limits=limits,
         files={file.name: describe_file(file, origin.model, tools) for file in sorted(folder.iterdir())},
         engines={},
@@ -103,12 +106,13 @@ def write_bundle(
     return source
 
 
-def _class_names(labels: StrPath | Sequence[str], count: int) -> tuple[str, ...]:
+def _class_names(labels: StrPath | Sequence[str], default: Sequence[str], first_label: int) -> tuple[str, ...]:
     lines = read_text(labels, "label list").splitlines() if isinstance(labels, str | PathLike) else labels
     names = tuple(line.strip() for line in lines if line.strip())
-    if len(names) not in (count - 1, count):
+    if len(names) not in (len(default) - first_label, len(default)):
+        background = f", with or without the {default[0]} first" * first_label
         raise InputError(
-            f"There are {len(names)} labels, but the model has {count - 1} classes. "
-            "Give one name a line in label order, with or without the background first."
+            f"There are {len(names)} labels, but the model has {len(default) - first_label} classes. "
+            f"Give one name a line in label order{background}."
         )
-    return ("background", *names)[-count:]
+    return (default[0], *names)[-len(default) :]

@@ -7,17 +7,16 @@ shows whether FP16 is at risk, and only then is the graph measured layer by laye
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor, nn
 
 from deploycc import builtin, progress
 from deploycc.bundle.manifest import Manifest
 from deploycc.calibrator.job import calibrate
 from deploycc.calibrator.recipe import Recipe
-from deploycc.ops.resize_pad import resize_pad
 from deploycc.precision.fp16 import FP16_MAX
+from deploycc.runtime.backends.base import model_inputs
 from deploycc.runtime.backends.torch import trace_module
-from deploycc.runtime.images import read_frame
+from deploycc.runtime.images import Frame, read_frame
 
 _SIDE = 256
 
@@ -36,7 +35,7 @@ def _largest_activation(module: nn.Module, manifest: Manifest) -> float:
     with ExitStack() as hooks:
         for layer in module.modules():
             hooks.enter_context(layer.register_forward_hook(watch))
-        trace_module(module, resize_pad(pixels, canvas, canvas)[None], np.array([canvas], np.int32))
+        trace_module(module, model_inputs([Frame(pixels, canvas, canvas)]))
     return largest
 
 

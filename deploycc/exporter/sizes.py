@@ -24,16 +24,16 @@ def least_canvas(model: onnx.ModelProto, module: nn.Module, preprocess: Preproce
 
     def agree(canvas: Size) -> bool:
         images = random.uniform(0, 255, (1, 3, *canvas)).astype(np.float32)
-        sizes = np.array([canvas], np.int32)
+        inputs = {"images": images} | dict.fromkeys(("image_sizes", "source_sizes"), np.array([canvas], np.int32))
         try:
-            expected = trace_module(module, images, sizes, dense_only=True)
-            return dense_stages_agree(expected, session.trace(images, sizes))
+            expected = trace_module(module, inputs, dense_only=True)
+            return dense_stages_agree(expected, session.trace(inputs))
         except Exception:  # Either side may refuse a size outright.
             return False
 
     usual = preprocess.typical_canvas()
-    least = usual if preprocess.fixed_size and agree(usual) else None
-    if not preprocess.fixed_size:
+    least = usual if preprocess.one_canvas and agree(usual) else None
+    if not preprocess.one_canvas:
         sides = {preprocess.canvas((min(side, *usual),) * 2)[0] for side in _SIDES}
         for step, side in enumerate(sorted(sides, reverse=True)):
             canvas = (side, side + preprocess.pad_multiple)

@@ -16,26 +16,26 @@ from torch import nn
 from deploycc import __version__
 from deploycc.bundle.manifest import Preprocess
 from deploycc.errors import InputError, first_line
+from deploycc.models import input_names
 from deploycc.ops import Op
 from deploycc.ops.body import OPSET
 from deploycc.ops.nodes import ATTRIBUTE, DOMAIN, attach_bodies
 from deploycc.plans.builder import Spec
 
-INPUTS = ("images", "image_sizes")
-
 
 def to_onnx(module: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
     """Tracing sees shapes only, never pixels, so nothing that an image contains can freeze into the graph."""
-    canvas = preprocess.typical_canvas()
-    example = (torch.empty(2, 3, *canvas), torch.empty(2, 2, dtype=torch.int32))
+    canvas, names = preprocess.typical_canvas(), input_names(module)
+    example = (torch.empty(2, 3, *canvas), *(torch.empty(2, 2, dtype=torch.int32) for _ in names[1:]))
     dynamic = torch.export.Dim.DYNAMIC
-    axes = {0: "batch"} if preprocess.fixed_size else {0: "batch", 2: "height", 3: "width"}
+    axes = {0: "batch"} if preprocess.one_canvas else {0: "batch", 2: "height", 3: "width"}
     try:
         with _quiet():
-            program = torch.export.export(module, example, dynamic_shapes=(dict.fromkeys(axes, dynamic), {0: dynamic}))
+            shapes = (dict.fromkeys(axes, dynamic), *({0: dynamic} for _ in names[1:]))
+            program = torch.export.export(module, example, dynamic_shapes=shapes)
             exported = torch.onnx.export(
                 program,
-                input_names=INPUTS,
+                input_names=names,
                 output_names=module.OUTPUTS,  # type: ignore[arg-type]
                 opset_version=OPSET,
                 custom_translation_table={torch.ops.deploycc.run.default: _op_node},

@@ -1,7 +1,7 @@
 """Exact greedy NMS within segments (pyramid levels or classes), and the merge of what the segments keep.
 
 Sorted segments that keep most of their boxes use a bit matrix: `overlap_matrix`, then `sweep`. Unsorted
-segments that keep few use `suppress_class`. Either way a segment ends as a list of keys, best first.
+segments that keep few use `_take_best`. Either way a segment ends as a list of keys, best first.
 """
 
 import triton
@@ -144,6 +144,56 @@ def find_candidates(
 
 
 @triton.jit
+def _take_best(
+    key: tl.tensor,
+    box: tl.tuple,
+    boxes: tl.tensor,  # By key index // PER_BOX. `box` holds them plus `shift`.
+    shift: tl.tensor,
+    kept: tl.tensor,
+    K: tl.constexpr,
+    PER_BOX: tl.constexpr,
+    IOU_THRESHOLD: tl.constexpr,
+) -> tl.tensor:
+    """One program holds one class of one image in registers, and keeps its best remaining box in turn.
+
+    It can stop after K, since a class's later boxes cannot be among the image's best K. Returns how many it kept.
+    """
+    best = tl.max(key, 0)
+    count = 0
+    while (best != NO_KEY) & (count < K):
+        tl.store(kept + count, best)
+        left, top, right, bottom = load_box(boxes, key_index(best) // PER_BOX)
+        winner = (left + shift, top + shift, right + shift, bottom + shift)
+        key = tl.where((key == best) | overlaps(winner, box, IOU_THRESHOLD), NO_KEY, key)
+        best = tl.max(key, 0)
+        count += 1
+    return count
+
+
+@triton.jit
+def suppress_shared(
+    boxes: tl.tensor,  # [B, R, 4]
+    scores: tl.tensor,  # [B, R, CLASSES]; a candidate's is above 0
+    kept: tl.tensor,  # [B, CLASSES, K] keys that index an image's `scores`
+    kept_counts: tl.tensor,  # [B, CLASSES]
+    R: tl.constexpr,
+    CLASSES: tl.constexpr,
+    K: tl.constexpr,
+    IOU_THRESHOLD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """NMS in one class, on boxes that all classes share."""
+    image, label = tl.program_id(1), tl.program_id(0)
+    segment = image * CLASSES + label
+    boxes += image * (R * 4)
+    row = tl.arange(0, BLOCK)
+    score = tl.load(scores + image.to(tl.int64) * (R * CLASSES) + row * CLASSES + label, row < R, 0.0)
+    key = tl.where(score > 0, pack_key(score, row * CLASSES + label), NO_KEY)
+    box = load_boxes(boxes, row, score > 0)
+    tl.store(kept_counts + segment, _take_best(key, box, boxes, 0.0, kept + segment * K, K, CLASSES, IOU_THRESHOLD))
+
+
+@triton.jit
 def suppress_class(
     scores: tl.tensor,
     boxes: tl.tensor,
@@ -158,10 +208,7 @@ def suppress_class(
     TALLIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program holds one class of one image in registers, and takes its best remaining box in turn.
-
-    It can stop after K, since a class's later boxes cannot be among the image's best K.
-    """
+    """NMS in one class, on that class's own boxes."""
     image, label = tl.program_id(1), tl.program_id(0) + 1
     segment = image * (CLASSES - 1) + label - 1
     start = image.to(tl.int64) * (R * CLASSES)
@@ -175,16 +222,7 @@ def suppress_class(
     x1, y1, x2, y2 = load_boxes(boxes, row * CLASSES + label, score > 0)
     box = (x1 + shift, y1 + shift, x2 + shift, y2 + shift)
     key = tl.where(score > 0, pack_key(score, row * CLASSES + label), NO_KEY)
-    best = tl.max(key, 0)
-    count = 0
-    while (best != NO_KEY) & (count < K):
-        tl.store(kept + segment * K + count, best)
-        left, top, right, bottom = load_box(boxes, key_index(best))
-        winner = (left + shift, top + shift, right + shift, bottom + shift)
-        key = tl.where((key == best) | overlaps(winner, box, IOU_THRESHOLD), NO_KEY, key)
-        best = tl.max(key, 0)
-        count += 1
-    tl.store(kept_counts + segment, count)
+    tl.store(kept_counts + segment, _take_best(key, box, boxes, shift, kept + segment * K, K, 1, IOU_THRESHOLD))
 
 
 @triton.jit
@@ -193,7 +231,7 @@ def merge_segments(
     kept_counts: tl.tensor,  # [B, SEGMENTS]
     boxes: tl.tensor,  # [B, BOXES, 4], by key index
     out_count: tl.tensor,  # [B]
-    out_boxes: tl.tensor,  # [B, K, 4]
+    out_boxes: tl.tensor,  # [B, K, 4]. If BOXES is 0, [B, K]: the key index divided by CLASSES.
     out_scores: tl.tensor,  # [B, K]
     out_labels: tl.tensor,  # [B, K]: the key index modulo CLASSES. Untouched if CLASSES is 0.
     SEGMENTS: tl.constexpr,
@@ -228,12 +266,16 @@ def merge_segments(
             total += tl.sum(lengths, 0)
 
         chosen = (at < length) & (rank < K)
-        box = load_boxes(boxes + image.to(tl.int64) * (BOXES * 4), key_index(key), chosen)
-        store_boxes(out_boxes, image * K + rank, box, chosen)
-        tl.store(out_scores + image * K + rank, key_score(key), chosen)
         unused = (segment == 0) & (at >= total) & (at < K)
         zero = tl.zeros((BLOCK,), tl.float32)
-        store_boxes(out_boxes, image * K + at, (zero, zero, zero, zero), unused)
+        if BOXES > 0:
+            box = load_boxes(boxes + image.to(tl.int64) * (BOXES * 4), key_index(key), chosen)
+            store_boxes(out_boxes, image * K + rank, box, chosen)
+            store_boxes(out_boxes, image * K + at, (zero, zero, zero, zero), unused)
+        else:
+            tl.store(out_boxes + image * K + rank, key_index(key) // CLASSES, chosen)
+            tl.store(out_boxes + image * K + at, 0, unused)
+        tl.store(out_scores + image * K + rank, key_score(key), chosen)
         tl.store(out_scores + image * K + at, zero, unused)
         if CLASSES > 0:
             tl.store(out_labels + image * K + rank, key_index(key) % CLASSES, chosen)

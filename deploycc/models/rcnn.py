@@ -5,27 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from deploycc.models.normalize import Normalize
+from deploycc.models.trunk import pyramid_of
 from deploycc.ops import BoxNms, DropPadding, Proposals, PyramidRoiAlign, RestorePadding, Stage
-
-
-class Normalize(nn.Module):
-    """RGB in 0..255 -> what the trunk expects. Padding becomes 0 after normalising, whatever it held."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
-        """`mean` and `std` are for pixels in 0..1."""
-        super().__init__()
-        self.register_buffer("mean", torch.tensor([255.0 * value for value in mean]).view(1, -1, 1, 1))
-        self.register_buffer("scale", torch.tensor([1 / (255.0 * value) for value in std]).view(1, -1, 1, 1))
-
-    def forward(self, images: Tensor, image_sizes: Tensor) -> Tensor:
-        rows, columns = (
-            (torch.arange(images.shape[2 + axis], device=images.device) < image_sizes[:, axis, None]).float()
-            for axis in (0, 1)
-        )
-        return (images - self.mean) * (self.scale * columns[:, None, None, :]) * rows[:, None, :, None]
 
 
 class RoiBranch(nn.Module):
@@ -73,8 +55,7 @@ class MaskRcnn(nn.Module):
         )
 
     def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[Tensor, ...]:
-        maps = named_maps(self.backbone(*Stage(name="input")(self.normalize(images, image_sizes))))
-        features = {name: Stage(name=f"features/{name}")(value)[0] for name, value in maps.items()}
+        features = pyramid_of(self.normalize, self.backbone, images, image_sizes)
         heads = [Stage(name=f"rpn/{i}")(head)[0] for i, head in enumerate(self.rpn_head([*features.values()]))]
         roi_count, rois, _ = self.proposals(images, image_sizes, *heads)
         (rois,) = Stage(name="proposals")(rois)
@@ -93,7 +74,3 @@ class MaskRcnn(nn.Module):
         (masks,) = RestorePadding()(logits.float().sigmoid(), slots)
         masks = torch.where((slots >= 0)[:, None, None, None], masks, 0.0)
         return count, boxes, scores, labels, masks.reshape(-1, k, *masks.shape[2:])
-
-
-def named_maps(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
-    return {"0": features} if isinstance(features, Tensor) else features

@@ -7,15 +7,21 @@ image and N for rows over all images. Boxes are x1, y1, x2, y2 in pixels of the 
 from deploycc.ops.base import Op, PluginOp
 from deploycc.ops.box_coding import BoxCoding
 from deploycc.ops.box_nms import BoxNms
+from deploycc.ops.class_nms import ClassNms
 from deploycc.ops.markers import DropPadding, Marker, RestorePadding, Stage
+from deploycc.ops.mask_nms import MaskNms
 from deploycc.ops.proposals import Proposals
 from deploycc.ops.roi_align import PyramidRoiAlign
+from deploycc.ops.top_k import LevelTopK
 
 __all__ = [
     "BoxCoding",
     "BoxNms",
+    "ClassNms",
     "DropPadding",
+    "LevelTopK",
     "Marker",
+    "MaskNms",
     "Op",
     "PluginOp",
     "Proposals",

@@ -42,6 +42,11 @@ class Op(Record):
         """The positions of the inputs that may be FP16. They all have the same type."""
         return range(0)
 
+    @property
+    def starts_half(self) -> bool:
+        """Whether those inputs become FP16 even if none is yet, because the op is a matrix product of them."""
+        return False
+
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         from deploycc.ops.torch_op import executor
 

@@ -108,24 +108,30 @@ class Body:
         limit: Value | int,
         state: Sequence[tuple[Value, str]],
         step: Callable[..., tuple[Value, Sequence[Value]]],
+        stacked: Sequence[str] = (),
     ) -> list[Value]:
         """Repeat `step(round, *state) -> (go on?, new state)`, at most `limit` times.
 
-        `state` gives each starting value and its type.
+        `state` gives each starting value and its type. After the new state, `step` may give a value of each of the
+        `stacked` types, and the rounds' values come out stacked.
         """
         outer, self.nodes = self.nodes, []
         inputs = [self.value() for _ in range(len(state) + 2)]
         again, results = step(inputs[0], *inputs[2:])
-        types = ["int64", "bool", *(dtype for _, dtype in state)]
-        shapes: list[list[int] | None] = [[], [], *(None for _ in state)]
+        types = ["int64", "bool", *(dtype for _, dtype in state), *stacked]
+        shapes: list[list[int] | None] = [[], [], *(None for _ in results)]
 
         def declare(values: Sequence[Value], skip: int) -> list[onnx.ValueInfoProto]:
             return [
                 helper.make_tensor_value_info(value.name, onnx_type(dtype), shape)
-                for value, dtype, shape in zip(values, types[skip:], shapes[skip:], strict=True)
+                for value, dtype, shape in zip(values, types[skip:], shapes[skip:], strict=False)
             ]
 
         graph = helper.make_graph(self.nodes, inputs[0].name, declare(inputs, 0), declare([again, *results], 1))
         self.nodes = outer
-        final = self.emit("Loop", limit, True, *(value for value, _ in state), outputs=len(state), body=graph)
-        return [final] if len(state) == 1 else final
+        final = self.emit("Loop", limit, True, *(value for value, _ in state), outputs=len(results), body=graph)
+        return [final] if len(results) == 1 else final
+
+    def for_each(self, count: Value, types: Sequence[str], step: Callable[[Value], Sequence[Value]]) -> list[Value]:
+        """The results of `step(i)` for each i below `count`, which has shape [1], stacked."""
+        return self.loop(self.Squeeze(count, [0]), [], lambda at: (self.constant(True), step(at)), types)

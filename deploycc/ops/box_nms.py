@@ -18,8 +18,6 @@ from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div, power_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_ROIS = 8192  # One thread block holds a class's boxes in its registers.
-
 
 class BoxNms(PluginOp):
     """logits [B, R, classes], deltas [B, R, 4 classes], rois [B, R, 4], roi_count [B, 1], image_sizes [B, 2]
@@ -41,13 +39,7 @@ class BoxNms(PluginOp):
         return range(2)
 
     def outputs(self, *inputs: Spec | Buffer) -> list[Spec]:
-        batch, k = inputs[2].shape[0], self.max_detections
-        return [
-            Spec("int32", (batch, 1)),
-            Spec("float32", (batch, k, 4)),
-            Spec("float32", (batch, k)),
-            Spec("int32", (batch, k)),
-        ]
+        return suppression.detection_specs(inputs[2].shape[0], self.max_detections)
 
     def reference(self, *inputs: Tensor) -> list[Tensor]:
         import torch
@@ -95,10 +87,10 @@ class BoxNms(PluginOp):
     def launches(self, plan: PlanBuilder, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
         logits, deltas, rois, roi_count, image_sizes = inputs
         batch, r, classes = logits.shape
-        if r > MAX_ROIS:
+        if r > suppression.MAX_ROWS:
             raise InputError(
-                f"The box NMS plugin takes at most {MAX_ROIS} proposals an image, and the model has {r}. "
-                "Lower its rpn_post_nms_top_n_test and export it again."
+                f"The box NMS plugin takes at most {suppression.MAX_ROWS} proposals an image, and the model has "
+                f"{r}. Lower its rpn_post_nms_top_n_test and export it again."
             )
         k = min(self.max_detections, r)
         scores = plan.scratch("float32", batch, classes, r)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -12,7 +11,8 @@ from deploycc.ops import suppression
 from deploycc.ops.base import PluginOp
 from deploycc.ops.body import Body, Value
 from deploycc.ops.box_coding import BoxCoding
-from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div, combine, power_of_two
+from deploycc.ops.top_k import TopKSearch, longest
+from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div
 from deploycc.plans.schema import Layout, channel_group
 
 if TYPE_CHECKING:
@@ -108,21 +108,12 @@ class Proposals(PluginOp):
         a, k = self.per_cell, self.pre_nms_top_k
         batch, levels = canvas.shape[0], len(heads)
         segments = batch * levels
-        most_anchors = reduce(partial(combine, "max"), (head.shape[2] * head.shape[3] * a for head in heads))
-        groups = max(2 * power_of_two(k), 256)
-        capacity = ceil_div(most_anchors, groups) * k
-        words, sweep_block = ceil_div(k, 32), 256
-
-        maxima = plan.scratch("int64", segments, groups)
-        floors = plan.scratch("int64", segments)
-        found = plan.scratch("int32", segments)
-        candidates = plan.scratch("int64", segments, capacity)
+        words = ceil_div(k, 32)
+        search = TopKSearch(plan, segments, longest([head.shape[2] * head.shape[3] * a for head in heads]), k)
         keys = plan.scratch("int64", segments, k)
         boxes = plan.scratch("float32", batch, levels * k, 4)
         matrix = plan.scratch("int32", segments, words, k)
-        kept_bits = plan.scratch("int32", segments, ceil_div(k, sweep_block) * sweep_block // 32)
-        kept = plan.scratch("int64", batch, levels, k)
-        kept_counts = plan.scratch("int32", segments)
+        sweep = suppression.Sweep(plan, batch, levels, k)
 
         layouts: tuple[Layout, ...] = (heads[0].channels_last, "linear")
         for layout in layouts:
@@ -133,44 +124,15 @@ class Proposals(PluginOp):
                 "widths": [head.shape[3] for head in heads],
                 "pitch": 0 if layout == "linear" else channel_group(5 * a, layout),
             }
-            gathered: dict[str, Any] = {"found": found, "candidates": candidates, "capacity": capacity}
-            plan.launch(
-                f"{_KERNELS}:group_maxima",
-                (groups // 64, segments),
-                **pyramid,
-                maxima=maxima,
-                floors=floors,
-                found=found,
-                A=a,
-                GROUPS=groups,
-                BLOCK=64,
-            )
-            plan.launch(
-                f"{_KERNELS}:find_floor",
-                (groups // 16, segments),
-                maxima=maxima,
-                floors=floors,
-                K=k,
-                GROUPS=groups,
-                BLOCK=16,
-            )
-            plan.launch(
-                f"{_KERNELS}:gather_candidates",
-                (ceil_div(most_anchors, 1024), segments),
-                **pyramid,
-                floors=floors,
-                **gathered,
-                A=a,
-                BLOCK=1024,
-            )
+            search.launch(pyramid, a)
             plan.launch(
                 f"{_KERNELS}:rank_and_decode",
-                (ceil_div(3 * k, 2 * 16), segments),
+                search.ranking_grid,
                 **pyramid,
                 canvas_height=canvas.shape[2],
                 canvas_width=canvas.shape[3],
                 image_sizes=image_sizes,
-                **gathered,
+                **search.results,
                 keys=keys,
                 boxes=boxes,
                 A=a,
@@ -178,28 +140,17 @@ class Proposals(PluginOp):
                 CELL_ANCHORS=tuple(x for level in self.cell_anchors for anchor in level for x in anchor),
                 MIN_SCORE=self.min_score,
                 **self.coding.constants(),
-                BLOCK=16,
+                BLOCK=search.BLOCK,
             )
             plan.launch(
                 f"{suppression.NMS_KERNELS}:overlap_matrix",
                 (ceil_div(k, 128), words, segments),
                 boxes=boxes,
-                found=found,
+                found=search.found,
                 matrix=matrix,
                 K=k,
                 IOU_THRESHOLD=suppression.fp32_threshold(self.iou_threshold),
                 BLOCK=128,
             )
-            plan.launch(
-                f"{suppression.NMS_KERNELS}:sweep",
-                (segments,),
-                keys=keys,
-                found=found,
-                matrix=matrix,
-                kept_bits=kept_bits,
-                kept=kept,
-                kept_counts=kept_counts,
-                K=k,
-                BLOCK=sweep_block,
-            )
-            suppression.launch_merge(plan, kept, kept_counts, boxes, outputs)
+            sweep.launch(keys, search.found, matrix)
+            suppression.launch_merge(plan, sweep.kept, sweep.counts, boxes, outputs)

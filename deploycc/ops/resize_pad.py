@@ -1,36 +1,66 @@
 """Resize an image and place it at the top left of the engine's canvas.
 
-The runtime does this before the engine, because plugins cannot take uint8. The resize is PyTorch's bilinear:
-half-pixel centres, no antialiasing, and no rounding to whole grey levels.
+The runtime does this before the engine, because plugins cannot take uint8. Only OpenCV's resampler rounds to whole
+grey levels.
 """
+
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from deploycc.bundle.manifest import Resampler
 from deploycc.plans.builder import PlanBuilder, Size, ceil_div
 from deploycc.plans.schema import Plan
 
+# Resizing an axis: the two source pixels of each target pixel, and the second one's weight.
+Taps = tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]
 
-def bilinear_taps(
-    at: NDArray[np.integer], source: int, target: int
-) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]:
-    """Resizing an axis: the two source pixels of each target pixel `at`, and the second one's weight."""
-    scale = float(np.float32(source) / np.float32(target))
-    position = np.maximum((at + 0.5) * scale - 0.5, 0).astype(np.float32)  # Rounded once, as PyTorch does.
+
+def _taps_around(position: NDArray[np.float32], source: int) -> Taps:
     near = np.minimum(position.astype(np.intp), source - 1)
     return near, np.minimum(near + 1, source - 1), position - near.astype(np.float32)
 
 
-def resize_pad(image: NDArray[np.uint8], size: tuple[int, int], canvas: tuple[int, int]) -> NDArray[np.float32]:
+def bilinear_taps(at: NDArray[np.integer], source: int, target: int) -> Taps:
+    """For the target pixels `at`, with half-pixel centres."""
+    scale = float(np.float32(source) / np.float32(target))
+    return _taps_around(np.maximum((at + 0.5) * scale - 0.5, 0).astype(np.float32), source)  # As PyTorch rounds.
+
+
+def corner_positions(source: int, target: int) -> NDArray[np.float32]:
+    """Where each target pixel lies in the source, with the first and the last pixels aligned."""
+    return np.arange(target, dtype=np.float32) * (np.float32(source - 1) / np.float32(max(target - 1, 1)))
+
+
+def blend(values: NDArray[np.generic], taps: Taps, axis: int) -> NDArray[np.float32]:
+    """Resize one axis of [H, W] `values`."""
+    weight = taps[2] if axis else taps[2][:, None]
+    result = np.multiply(values.take(taps[0], axis), 1 - weight)
+    result += np.multiply(values.take(taps[1], axis), weight)
+    return result
+
+
+def resize_pad(
+    image: NDArray[np.uint8], size: tuple[int, int], canvas: tuple[int, int], resampler: Resampler = "torch"
+) -> NDArray[np.float32]:
     """[H, W, 3] -> [3, *canvas], zero outside `size`."""
-    top, bottom, down = bilinear_taps(np.arange(size[0]), image.shape[0], size[0])
-    left, right, across = bilinear_taps(np.arange(size[1]), image.shape[1], size[1])
-    # Only rows that are read are widened to floats, which is few of a large photo's.
-    rows, (top, bottom) = np.unique(np.stack([top, bottom]), return_inverse=True)
     out = np.zeros((3, *canvas), np.float32)
+    if resampler == "opencv":
+        import cv2
+
+        out[:, : size[0], : size[1]] = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).transpose(2, 0, 1)
+        return out
+    down, across = (
+        bilinear_taps(np.arange(target), source, target)
+        if resampler == "torch"
+        else _taps_around(corner_positions(source, target), source)
+        for source, target in zip(image.shape, size, strict=False)
+    )
+    # Only rows that are read are widened to floats, which is few of a large photo's.
+    rows, (top, bottom) = np.unique(np.stack(down[:2]), return_inverse=True)
     for plane, target in zip(image[rows].transpose(2, 0, 1), out, strict=True):
-        narrow = plane.take(left, 1) * (1 - across) + plane.take(right, 1) * across
-        np.add(narrow[top] * (1 - down[:, None]), narrow[bottom] * down[:, None], target[: size[0], : size[1]])
+        target[: size[0], : size[1]] = blend(blend(plane, across, 1), (top, bottom, down[2]), 0)
     return out
 
 
@@ -46,16 +76,17 @@ def resize_parameters(image: NDArray[np.uint8], size: tuple[int, int], canvas: t
     }
 
 
-def resize_plan() -> Plan:
-    """pixels [rows, bytes a row] -> one image's part of the engine's `images` and `image_sizes`."""
+def resize_plan(resampler: Resampler = "torch") -> Plan:
+    """pixels [rows, bytes a row] -> one image's part of the engine's `images`, `image_sizes` and `source_sizes`."""
     plan = PlanBuilder("ResizePad")
     canvas_height, canvas_width = Size("canvas_height"), Size("canvas_width")
-    pixels = plan.input("uint8", (None, None), aligned=False)
-    canvas = plan.output("float32", (3, canvas_height, canvas_width), aligned=False)
-    image_size = plan.output("int32", (2,), aligned=False)
+    pixels = plan.input("uint8", (None, None), aligned=False, name="pixels")
+    canvas = plan.output("float32", (3, canvas_height, canvas_width), aligned=False, name="images")
+    image_size = plan.output("int32", (2,), aligned=False, name="image_sizes")
+    source_size = plan.output("int32", (2,), aligned=False, name="source_sizes")
     plan.variant()
     plan.launch(
-        "deploycc.kernels.pixels:resize_pad",
+        "deploycc.kernels.resize:resize_pad",
         (ceil_div(canvas_width, 512), canvas_height),
         pixels=pixels,
         source_height=pixels.shape[0],
@@ -68,6 +99,8 @@ def resize_plan() -> Plan:
         canvas_width=canvas_width,
         canvas=canvas,
         image_size=image_size,
+        source_size=source_size,
+        RESAMPLER=get_args(Resampler).index(resampler),
         BLOCK=512,
     )
     return plan.finish()

@@ -8,20 +8,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from deploycc.errors import InputError
 from deploycc.ops.body import Body, Value
-from deploycc.plans.builder import Buffer, PlanBuilder, ceil_div, power_of_two
+from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div, power_of_two
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 NMS_KERNELS = "deploycc.kernels.nms"
 TENSORRT_MAX_TOP_K = 3840
+MAX_ROWS = 8192  # One thread block holds a class's boxes in its registers.
+TORCHVISION_SHIFT_LIMIT = 1000  # The most boxes that its `batched_nms` shifts by class, on the CPU.
 DEAD = -math.inf  # In ONNX bodies, the score of a box that is out of the running.
+
+
+def detection_specs(batch: Any, k: int) -> list[Spec]:
+    """count, boxes, scores and labels."""
+    rows = (batch, k)
+    return [Spec("int32", (batch, 1)), Spec("float32", (*rows, 4)), Spec("float32", rows), Spec("int32", rows)]
 
 
 def fp32_threshold(threshold: float) -> float:
@@ -98,13 +106,18 @@ def _overlaps(g: Body, a: Value, b: Value, threshold: float) -> Value:
 def _fixed_point(g: Body, boxes: Value, scores: Value, threshold: float, _k: int) -> Value:
     place = g.arange(scores.size(1))
     beaten_by = (_overlaps(g, boxes, boxes, threshold) & (place < place.unsqueeze(1))).to("float32")
-    alive = (scores > DEAD).to("float32")
+    return settle_body(g, beaten_by, scores > DEAD)
+
+
+def settle_body(g: Body, beaten_by: Value, alive: Value) -> Value:
+    """Which of the `alive` [S, n] greedy NMS keeps, given beaten_by [S, n, n]: 1 where a better one overlaps."""
+    alive = alive.to("float32")
 
     def settle(_round: Value, keep: Value) -> tuple[Value, list[Value]]:
         settled = g.Where(g.ReduceMax(beaten_by * keep.unsqueeze(1), [2], keepdims=0) > 0.0, 0.0, alive)
         return g.any(g.Abs(settled - keep) > 0.0), [settled]
 
-    (keep,) = g.loop(g.Squeeze(scores.size(1), [0]), [(alive, "float32")], settle)
+    (keep,) = g.loop(g.Squeeze(alive.size(1), [0]), [(alive, "float32")], settle)
     return keep > 0.0
 
 
@@ -122,15 +135,44 @@ def _one_by_one(g: Body, boxes: Value, scores: Value, threshold: float, k: int) 
     return g.loop(k, [(scores, "float32"), (nothing, "float32")], take_best)[1] > 0.0
 
 
+class Sweep:
+    """The launch that settles greedy NMS on a bit matrix, for segments of `k` keys that are sorted best first."""
+
+    _BLOCK = 256
+
+    def __init__(self, plan: PlanBuilder, batch: Any, segments: int, k: int) -> None:
+        self._plan = plan
+        self._bits = plan.scratch("int32", batch, segments, ceil_div(k, self._BLOCK) * self._BLOCK // 32)
+        self.kept, self.counts = plan.scratch("int64", batch, segments, k), plan.scratch("int32", batch, segments)
+
+    def launch(self, keys: Buffer, found: Buffer, matrix: Buffer) -> None:
+        batch, segments, k = self.kept.shape
+        self._plan.launch(
+            f"{NMS_KERNELS}:sweep",
+            (batch * segments,),
+            keys=keys,
+            found=found,
+            matrix=matrix,
+            kept_bits=self._bits,
+            kept=self.kept,
+            kept_counts=self.counts,
+            K=k,
+            BLOCK=self._BLOCK,
+        )
+
+
 def launch_merge(
     plan: PlanBuilder,
     kept: Buffer,
     counts: Buffer,
-    boxes: Buffer,
+    boxes: Buffer | None,
     outputs: Sequence[Buffer],
     classes: int = 0,
 ) -> None:
-    """Merge kept [B, segments, length] into `outputs`: count, boxes, scores and, with `classes`, labels."""
+    """Merge kept [B, segments, length] into `outputs`: count, boxes, scores and, with `classes`, labels.
+
+    With no `boxes`, the second output takes each result's row.
+    """
     batch, segments, length = kept.shape
     k = outputs[1].shape[1]
     block_segments = min(power_of_two(segments), 128)
@@ -140,14 +182,14 @@ def launch_merge(
         (ceil_div(max(length, k), block), segments, batch),
         kept=kept,
         kept_counts=counts,
-        boxes=boxes,
+        boxes=boxes or kept,
         out_count=outputs[0],
         out_boxes=outputs[1],
         out_scores=outputs[2],
         out_labels=outputs[-1],
         SEGMENTS=segments,
         LENGTH=length,
-        BOXES=boxes.shape[1],
+        BOXES=boxes.shape[1] if boxes else 0,
         CLASSES=classes,
         K=k,
         SEARCH_STEPS=length.bit_length(),

@@ -59,6 +59,7 @@ class Buffer:
     dtype: DType
     shape: tuple[Any, ...]
     aligned: bool = True  # To 16 bytes, which lets Triton use wide loads and stores.
+    name: str = ""
 
     @property
     def channels_last(self) -> Layout:
@@ -77,14 +78,14 @@ class PlanBuilder:
         self._kernels: list[Kernel] = []
         self._variants: list[tuple[Mapping[Buffer, Layout], list[Launch]]] = []
 
-    def input(self, dtype: DType, shape: Sequence[int | None], *, aligned: bool = True) -> Buffer:
-        name = f"input{len(self._inputs)}"
-        dims = tuple(Size(f"{name}.{axis}") if dim is None else dim for axis, dim in enumerate(shape))
-        self._inputs.append(Buffer(dtype, dims, aligned))
+    def input(self, dtype: DType, shape: Sequence[int | None], *, aligned: bool = True, name: str = "") -> Buffer:
+        prefix = f"input{len(self._inputs)}"
+        dims = tuple(Size(f"{prefix}.{axis}") if dim is None else dim for axis, dim in enumerate(shape))
+        self._inputs.append(Buffer(dtype, dims, aligned, name))
         return self._inputs[-1]
 
-    def output(self, dtype: DType, shape: Sequence[Size | int], *, aligned: bool = True) -> Buffer:
-        self._outputs.append(Buffer(dtype, tuple(shape), aligned))
+    def output(self, dtype: DType, shape: Sequence[Size | int], *, aligned: bool = True, name: str = "") -> Buffer:
+        self._outputs.append(Buffer(dtype, tuple(shape), aligned, name))
         return self._outputs[-1]
 
     def scratch(self, dtype: DType, *shape: Size | int) -> Buffer:
@@ -120,7 +121,7 @@ class PlanBuilder:
 
     def finish(self) -> Plan:
         def slots(buffers: list[Buffer]) -> tuple[Slot, ...]:
-            return tuple(Slot(dtype=b.dtype, shape=tuple(map(_expr, b.shape))) for b in buffers)
+            return tuple(Slot(dtype=b.dtype, shape=tuple(map(_expr, b.shape)), name=b.name) for b in buffers)
 
         variants = tuple(
             Variant(

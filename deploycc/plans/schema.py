@@ -60,6 +60,7 @@ class Slot(Record):
 
     dtype: DType
     shape: tuple[Expr, ...]
+    name: str = ""  # For the plans that a runtime launches itself.
 
     def dims(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(evaluate(dim, sizes) for dim in self.shape)

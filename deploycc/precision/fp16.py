@@ -23,6 +23,7 @@ _FOLLOWERS = frozenset(
     "Identity LeakyRelu Max MaxPool Min Mul PRelu Pad Relu Reshape Resize Slice SpaceToDepth Split Squeeze Sub "
     "Transpose Unsqueeze".split()
 )
+_ARITHMETIC = frozenset({"Add", "Mul", "Sub"})  # After the last dense layer these decode, and so make coordinates.
 FP16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -42,6 +43,18 @@ def half_candidates(graph: gs.Graph) -> list[gs.Tensor]:
     return [t for name, t in graph.tensors().items() if name in halves and isinstance(t, gs.Variable)]
 
 
+def _feeding_dense_layers(graph: gs.Graph) -> set[str]:
+    """The tensors that a dense layer, or an input that an op takes in FP16, depends on."""
+    feeding: set[str] = set()
+    for node in reversed(graph.nodes):
+        op = op_of(node)
+        if node.op in _STARTERS or any(tensor.name in feeding for tensor in node.outputs):
+            feeding.update(tensor.name for tensor in node.inputs)
+        elif op and not isinstance(op, Marker):
+            feeding.update(node.inputs[at].name for at in op.half_inputs(len(node.inputs)))
+    return feeding
+
+
 def to_fp16(graph: gs.Graph, wide: Collection[str] = ()) -> None:
     """A node that reads or writes one of the `wide` tensors stays FP32."""
     converted: dict[tuple[str, type], gs.Tensor] = {}
@@ -59,18 +72,20 @@ def to_fp16(graph: gs.Graph, wide: Collection[str] = ()) -> None:
                 graph.nodes.append(cast_node(tensor, converted[key]))
         node.inputs[position] = converted[key]
 
-    results = {tensor.name for tensor in graph.outputs}
+    results, feeding = {tensor.name for tensor in graph.outputs}, _feeding_dense_layers(graph)
     for node in list(graph.nodes):
         op = op_of(node)
         floats = [at for at, tensor in enumerate(node.inputs) if _is(tensor, np.float32, np.float16)]
         if op:
             allowed = [at for at in floats if at in op.half_inputs(len(node.inputs))]
+        elif node.op in _ARITHMETIC and node.outputs[0].name not in feeding:
+            allowed = []
         elif node.op in _STARTERS or node.op in _FOLLOWERS:
             allowed = floats[:1] if node.op == "Resize" else floats  # Resize's scales are always FP32.
         else:
             allowed = []
         half = (
-            (node.op in _STARTERS or any(_is(node.inputs[at], np.float16) for at in allowed))
+            (node.op in _STARTERS or (op and op.starts_half) or any(_is(node.inputs[at], np.float16) for at in allowed))
             and not any(tensor.name in wide for tensor in (*node.inputs, *node.outputs))
             and all(_fits(node.inputs[at]) for at in allowed)
             and (op is not None or results.isdisjoint(tensor.name for tensor in node.outputs))

@@ -35,14 +35,18 @@ def encode_mask(window: NDArray[np.int32], crop: NDArray[np.bool_], size: tuple[
 
 def records(found: Detections, file_name: str, image_id: int) -> Iterator[dict[str, Any]]:
     for at, (x1, y1, x2, y2) in enumerate(found.boxes.tolist()):
-        yield {
+        record = {
             "file_name": file_name,
             "image_id": image_id,
             "category_id": int(found.labels[at]),
             "score": float(found.scores[at]),
             "bbox": [x1, y1, x2 - x1, y2 - y1],
-            "segmentation": encode_mask(found.windows[at], found.crops[at], found.image_size),
         }
+        if found.has_masks:
+            record["segmentation"] = encode_mask(found.windows[at], found.crops[at], found.image_size)
+        if found.polygons is not None:
+            record["polygon"] = found.polygons[at].ravel().tolist()
+        yield record
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from deploycc.bundle.manifest import Manifest, Size
+from deploycc.bundle.manifest import Manifest, Preprocess, Resampler, Size
 from deploycc.errors import InputError, first_line
 from deploycc.files import StrPath
 
@@ -25,6 +25,12 @@ class Frame(NamedTuple):
     pixels: NDArray[np.uint8]
     size: Size
     canvas: Size
+    resampler: Resampler = "torch"
+
+    @classmethod
+    def of(cls, pixels: NDArray[np.uint8], preprocess: Preprocess) -> Self:
+        size = preprocess.resized((pixels.shape[0], pixels.shape[1]))
+        return cls(pixels, size, preprocess.canvas(size), preprocess.resampler)
 
     @property
     def source(self) -> Size:
@@ -58,16 +64,14 @@ def find_images(paths: StrPath | Iterable[StrPath]) -> dict[str, Path]:
 
 def read_frame(image: ImageLike, manifest: Manifest) -> Frame:
     name = str(image) if isinstance(image, str | os.PathLike) else "The image"
-    pixels = _read_pixels(image, name, manifest.limits.max_pixels)
-    height, width = pixels.shape[:2]
-    size = manifest.preprocess.resized((height, width))
-    canvas, least = manifest.preprocess.canvas(size), manifest.limits.min_canvas
+    frame = Frame.of(_read_pixels(image, name, manifest.limits.max_pixels), manifest.preprocess)
+    (height, width), size, canvas, least = frame.source, frame.size, frame.canvas, manifest.limits.min_canvas
     if canvas[0] < least[0] or canvas[1] < least[1]:
         raise InputError(
             f"{name} is too thin: {width} x {height} is resized to {size[1]} x {size[0]}, and the bundle's least "
             f"canvas is {least[1]} x {least[0]}. Cut it into pieces."
         )
-    return Frame(pixels, size, canvas)
+    return frame
 
 
 def _read_pixels(image: Any, name: str, max_pixels: int) -> NDArray[np.uint8]:

@@ -20,7 +20,7 @@ def draw_overlay(pixels: NDArray[np.uint8], found: Detections, classes: Sequence
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(max(12, max(picture.size) // 48))
     shown = np.flatnonzero(found.scores >= min_score)[::-1].tolist()  # The best is drawn last, on top.
     for at in shown:
-        if found.crops[at].any():
+        if found.has_masks and found.crops[at].any():
             mask = Image.fromarray(np.pad(found.crops[at], 2).astype(np.uint8) * 255)
             inner = np.asarray(mask.filter(ImageFilter.MinFilter(5))) > 0
             opacity = Image.fromarray(np.where(inner, np.uint8(110), np.asarray(mask)))  # A solid outline.

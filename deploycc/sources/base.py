@@ -1,22 +1,24 @@
 """What deploycc needs from a family of source models. Each family is one subclass, listed in `resolve`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from deploycc.bundle.manifest import Postprocess, Preprocess
-from deploycc.checkpoints.read import State
+from deploycc.bundle.manifest import Family, Postprocess, Preprocess
+from deploycc.checkpoints.read import Checkpoint
 from deploycc.runtime.detections import Detections
 
 
 class Source(ABC):
     """Wraps a module that it owns, in FP32 and in evaluation mode."""
 
-    family: ClassVar[Any]
+    family: Family
+    first_label: Literal[0, 1] = 1  # 1 if label 0 is the background.
     title: ClassVar[str]
     # What each stage marked in the deployable module comes out of, in order, by the start of its name.
     stage_titles: ClassVar[dict[str, str]]
@@ -24,19 +26,19 @@ class Source(ABC):
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def accepts(module: nn.Module) -> bool: ...
+    def accepts(cls, module: nn.Module) -> bool: ...
 
     @staticmethod
     @abstractmethod
-    def from_checkpoint(state: State, config: dict[str, object], path: Path) -> nn.Module | None:
+    def from_checkpoint(checkpoint: Checkpoint, config: Path | None) -> nn.Module | None:
         """The model with these weights, or None if they are another family's."""
 
-    @staticmethod
-    @abstractmethod
-    def from_name(name: str) -> nn.Module | None:
+    @classmethod
+    def from_name(cls, name: str) -> nn.Module | None:
         """The pretrained model of this name, or None if the name is not this family's."""
+        return None
 
     @abstractmethod
     def override(self, **settings: float | None) -> None:
@@ -62,6 +64,10 @@ class Source(ABC):
 
     @abstractmethod
     def detect(self, image: NDArray[np.uint8]) -> Detections: ...
+
+    def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
+        """The detections with the thresholds that results do not show moved down by `shift`, and then up."""
+        yield from ()
 
     @abstractmethod
     def trace(self, image: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:

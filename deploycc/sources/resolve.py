@@ -7,21 +7,24 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import yaml
 from pydantic import ValidationError
 from torch import nn
 
 from deploycc import builtin
 from deploycc.bundle.manifest import Origin
-from deploycc.checkpoints.read import load_state, read_state
+from deploycc.checkpoints.read import Checkpoint, load_state
 from deploycc.errors import InputError, first_line, invalid_fields
-from deploycc.files import StrPath, read_text, sha256
+from deploycc.files import StrPath, sha256
 from deploycc.sources.base import Source
-from deploycc.sources.torchvision_mask_rcnn import NAMES, TorchvisionMaskRcnn
+from deploycc.sources.fcos import FcosSource
+from deploycc.sources.solo import SoloSource
+from deploycc.sources.torchvision_fcos import TorchvisionFcos
+from deploycc.sources.torchvision_mask_rcnn import TorchvisionMaskRcnn
 
-FAMILIES: tuple[type[Source], ...] = (TorchvisionMaskRcnn,)
+FAMILIES: tuple[type[Source], ...] = (TorchvisionMaskRcnn, TorchvisionFcos, SoloSource, FcosSource)
+NAMES = (*TorchvisionMaskRcnn.names, *TorchvisionFcos.names)
 _SUPPORTED = "deploycc supports " + "; ".join(family.title for family in FAMILIES)
 
 Model = StrPath | nn.Module
@@ -74,7 +77,7 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
     elif config is not None:
         raise InputError(f"--config is for checkpoints. {name} brings its own settings: change them there.")
     elif checkpoint:
-        load_state(module, read_state(checkpoint), checkpoint)
+        load_state(module, Checkpoint(checkpoint).state, checkpoint)
     source = wrap(module)
     origin = Origin(model=name, weights_sha256=sha256(checkpoint) if checkpoint else None)
     return Resolved(source, origin, classes or source.class_names())
@@ -83,6 +86,10 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
 def wrap(module: nn.Module) -> Source:
     family = next((family for family in FAMILIES if family.accepts(module)), None)
     if family is None:
+        if type(module).__module__.startswith("mmdet."):
+            raise InputError(
+                "A live MMDetection model cannot be read. Give its checkpoint, and its config as --config."
+            )
         raise InputError(f"{type(module).__name__} is not a supported model. {_SUPPORTED}.")
     module = module.cpu().float().eval()
     for name, value in module.state_dict().items():
@@ -104,22 +111,12 @@ def _from_checkpoint(path: Path, config: StrPath | None) -> nn.Module:
     if path.suffix in (".onnx", ".py"):
         cure = "the checkpoint that it came from" if path.suffix == ".onnx" else f"`{path}:function`"
         raise InputError(f"{path} is not a checkpoint. Give {cure}.")
-    settings = _read_config(config) if config is not None else {}
-    state = read_state(path)
+    checkpoint = Checkpoint(path)
     for family in FAMILIES:
-        if (module := family.from_checkpoint(state, settings, path)) is not None:
-            return module
-    raise InputError(f"{path} is not a supported model: its first weight is {next(iter(state))}. {_SUPPORTED}.")
-
-
-def _read_config(path: StrPath) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(read_text(path, "config")) or {}
-    except yaml.YAMLError as error:
-        raise InputError(f"The config {path} is not YAML or JSON: {' '.join(str(error).split())}") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"The config {path} must map names to values, such as `box_nms_thresh: 0.6`.")
-    return settings
+        if (found := family.from_checkpoint(checkpoint, None if config is None else Path(config))) is not None:
+            return found
+    first = next(iter(checkpoint.state))
+    raise InputError(f"{path} is not a supported model: its first weight is {first}. {_SUPPORTED}.")
 
 
 def _call_factory(where: str, function: str) -> nn.Module:

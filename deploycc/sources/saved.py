@@ -1,6 +1,7 @@
 """Keep the source model in its bundle, so that `verify` and `bench` need neither checkpoint nor code.
 
-The module is pickled, and is read back through an allow-list of PyTorch's and torchvision's layer classes.
+A torchvision module is pickled, and is read back through an allow-list of PyTorch's and torchvision's layer classes.
+One of our own architectures is kept as its settings and weights.
 A model with classes of the user's own is not kept, because opening a bundle must run no code that it names.
 """
 
@@ -14,7 +15,8 @@ from torch import nn
 from deploycc.bundle.store import Bundle
 from deploycc.errors import InputError, UnavailableError, first_line
 from deploycc.sources.base import Source
-from deploycc.sources.resolve import Model, resolve, wrap
+from deploycc.sources.native import NativeSource
+from deploycc.sources.resolve import FAMILIES, Model, resolve, wrap
 
 FILE = "source.pt"
 _LAYER_PACKAGES = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.")
@@ -39,13 +41,17 @@ def _allowed(name: str) -> object | None:
 def _load(path: Path) -> nn.Module:
     named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([found for found in map(_allowed, named) if found]):  # type: ignore[misc]
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if isinstance(saved, nn.Module):
+        return saved
+    native = {family.architecture.__name__: family for family in FAMILIES if issubclass(family, NativeSource)}
+    return native[saved["architecture"]].restore(saved)
 
 
 def save_source(source: Source, folder: Path) -> str | None:
     """The file's name, or None if the model cannot be read back without the user's code."""
     try:
-        torch.save(source.module, folder / FILE)
+        torch.save(source.saved() if isinstance(source, NativeSource) else source.module, folder / FILE)
         _load(folder / FILE)
     except (pickle.PickleError, AttributeError, TypeError):
         (folder / FILE).unlink(missing_ok=True)
@@ -73,7 +79,7 @@ def source_of(bundle: Bundle, model: Model | Source | None = None, weights: Path
     path = bundle.file(manifest.origin.saved_as)
     try:
         return wrap(_load(path))
-    except (pickle.PickleError, ImportError, RuntimeError, ValueError) as error:
+    except (pickle.PickleError, ImportError, KeyError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} cannot be read with this torchvision ({first_line(error)}). Name the model with --source."
         ) from None

@@ -11,6 +11,7 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from deploycc.errors import InputError
+from deploycc.models.normalize import Normalize
 from deploycc.models.rcnn import RoiBranch
 from deploycc.ops import BoxCoding, Proposals, PyramidRoiAlign
 
@@ -70,6 +71,11 @@ def _is_plain_pointwise(conv: nn.Module) -> bool:
         and conv.bias is not None
         and not (conv._forward_hooks or conv._forward_pre_hooks)
     )
+
+
+def normalize(transform: Any) -> Normalize:
+    mean, std = ([255.0 * value for value in values] for values in (transform.image_mean, transform.image_std))
+    return Normalize(mean, std)
 
 
 def box_coding(coder: Any, min_side: float) -> BoxCoding:

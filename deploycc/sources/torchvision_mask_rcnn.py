@@ -1,7 +1,5 @@
 """torchvision's Mask R-CNN, on any backbone. Every setting is read from the module."""
 
-import sys
-from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,8 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torchvision.models import get_model
-from torchvision.models.detection import MaskRCNN_ResNet50_FPN_Weights
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
@@ -19,18 +15,19 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
-from deploycc.bundle.manifest import Postprocess, Preprocess
+from deploycc.bundle.manifest import Postprocess
 from deploycc.checkpoints import torchvision_rcnn
-from deploycc.checkpoints.read import State
+from deploycc.checkpoints.read import Checkpoint
+from deploycc.checkpoints.settings import read_settings
 from deploycc.errors import InputError, first_line
-from deploycc.models.rcnn import MaskRcnn, Normalize, named_maps
+from deploycc.models.rcnn import MaskRcnn
+from deploycc.models.trunk import named_maps
 from deploycc.ops import BoxNms
-from deploycc.ops.paste_masks import THRESHOLD
+from deploycc.ops.suppression import TORCHVISION_SHIFT_LIMIT
 from deploycc.runtime.detections import Detections
 from deploycc.sources import torchvision_layers as layers
-from deploycc.sources.base import Source
+from deploycc.sources.torchvision import TorchvisionSource
 
-NAMES = ("maskrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2")
 _REPLACED_PARTS = {
     "": GeneralizedRCNN,
     "transform": GeneralizedRCNNTransform,
@@ -41,12 +38,13 @@ _REPLACED_PARTS = {
     "roi_heads.mask_roi_pool": MultiScaleRoIAlign,
 }
 _MIN_DETECTION_SIDE = 1e-2  # A constant in torchvision's `postprocess_detections`.
-_CLASS_SHIFT_LIMIT = 1000  # The most boxes that its `batched_nms` shifts by class, on the CPU.
+_MASK_THRESHOLD = 0.5
 
 
-class TorchvisionMaskRcnn(Source):
+class TorchvisionMaskRcnn(TorchvisionSource):
+    names = ("maskrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2")
     family = "mask_rcnn"
-    title = f"torchvision Mask R-CNN ({', '.join(NAMES)})"
+    title = f"torchvision Mask R-CNN ({', '.join(names)})"
     stage_titles: ClassVar = {
         "input": "resizing and normalisation",
         "features": "backbone",
@@ -95,57 +93,22 @@ class TorchvisionMaskRcnn(Source):
             )
         self._feature_names, self._classes, self._mask_size = [*features], logits.shape[1], masks.shape[3]
 
-    @staticmethod
-    def accepts(module: nn.Module) -> bool:
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
         return isinstance(module, GeneralizedRCNN)
 
     @staticmethod
-    def from_checkpoint(state: State, config: dict[str, object], path: Path) -> nn.Module | None:
-        return torchvision_rcnn.build(state, config, path) if torchvision_rcnn.recognises(state) else None
-
-    @staticmethod
-    def from_name(name: str) -> nn.Module | None:
-        if name not in NAMES:
+    def from_checkpoint(checkpoint: Checkpoint, config: Path | None) -> nn.Module | None:
+        if not torchvision_rcnn.recognises(checkpoint.state):
             return None
-        try:
-            with redirect_stdout(sys.stderr):  # torchvision announces the download on stdout.
-                return get_model(name, weights="DEFAULT")
-        except (OSError, RuntimeError) as error:
-            raise InputError(
-                f"torchvision could not get the weights of {name} ({first_line(error)}). "
-                "Download them elsewhere, and give that file as the model."
-            ) from None
+        return torchvision_rcnn.build(checkpoint.state, read_settings(config), checkpoint.path)
 
-    def override(self, **settings: float | None) -> None:
-        transform, heads = self.module.transform, self.module.roi_heads
-        places = {
-            "min_size": (transform, "min_size"),
-            "max_size": (transform, "max_size"),
-            "score_threshold": (heads, "score_thresh"),
-            "max_detections": (heads, "detections_per_img"),
-        }
-        for name, value in settings.items():
-            if value is not None:
-                setattr(*places[name], (value,) if name == "min_size" else value)
-
-    def preprocess(self) -> Preprocess:
-        transform = self.module.transform
-        return Preprocess(
-            min_size=transform.min_size[-1],
-            max_size=transform.max_size,
-            fixed_size=transform.fixed_size and transform.fixed_size[::-1],
-            pad_multiple=transform.size_divisible,
-        )
+    def _selector(self) -> Any:
+        return self.module.roi_heads
 
     def postprocess(self) -> Postprocess:
         nms = self._box_nms()
         return Postprocess(**nms.model_dump(include=set(Postprocess.model_fields)), mask_size=self._mask_size)
-
-    def class_names(self) -> tuple[str, ...]:
-        coco = MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-        if self._classes == len(coco):
-            return ("background", *coco[1:])
-        return ("background", *(f"class {label}" for label in range(1, self._classes)))
 
     def _box_nms(self) -> BoxNms:
         heads = self.module.roi_heads
@@ -154,13 +117,13 @@ class TorchvisionMaskRcnn(Source):
             iou_threshold=heads.nms_thresh,
             max_detections=heads.detections_per_img,
             coding=layers.box_coding(heads.box_coder, _MIN_DETECTION_SIDE),
-            shift_up_to=_CLASS_SHIFT_LIMIT,
+            shift_up_to=TORCHVISION_SHIFT_LIMIT,
         )
 
     def deployable(self) -> nn.Module:
         model, heads, names = self.module, self.module.roi_heads, self._feature_names
         return MaskRcnn(
-            normalize=Normalize(model.transform.image_mean, model.transform.image_std),
+            normalize=layers.normalize(model.transform),
             backbone=layers.exportable(model.backbone),
             rpn_head=layers.StackedRpnHead(layers.exportable(model.rpn.head)),
             proposals=layers.proposals(model.rpn),
@@ -169,24 +132,17 @@ class TorchvisionMaskRcnn(Source):
             mask_branch=layers.roi_branch(heads.mask_roi_pool, names, heads.mask_head, heads.mask_predictor),
         ).eval()
 
-    @torch.no_grad()
-    def _run(self, image: NDArray[np.uint8]) -> dict[str, Tensor]:
-        pixels = torch.tensor(image, device=next(self.module.parameters()).device)
-        return self.module([pixels.permute(2, 0, 1).contiguous() / 255])[0]
-
     def masks(self, image: NDArray[np.uint8]) -> Tensor:
-        return (self._run(image)["masks"][:, 0] > THRESHOLD).cpu()
+        return (self._run(image)["masks"][:, 0] > _MASK_THRESHOLD).cpu()
 
     def detect(self, image: NDArray[np.uint8]) -> Detections:
         result = self._run(image)
         boxes, scores, labels = (result[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
-        return Detections.from_masks(boxes, scores, labels, (result["masks"][:, 0] > THRESHOLD).cpu().numpy())
+        return Detections.from_masks(boxes, scores, labels, (result["masks"][:, 0] > _MASK_THRESHOLD).cpu().numpy())
 
     def trace(self, image: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         model = self.module
         readers: dict[nn.Module, Any] = {
-            model.transform: lambda out: {"input": out[0].tensors},
-            model.backbone: lambda out: {f"features/{name}": value for name, value in named_maps(out).items()},
             model.rpn.head: lambda out: {f"rpn/{i}": torch.cat(two, 1) for i, two in enumerate(zip(*out, strict=True))},
             model.rpn: lambda out: {"proposals": out[0][0][None]},
             model.roi_heads: lambda out: {
@@ -194,9 +150,4 @@ class TorchvisionMaskRcnn(Source):
                 "masks": out[0][0]["masks"][None, :, 0],
             },
         }
-        seen: dict[str, Tensor] = {}
-        with ExitStack() as hooks:
-            for part in readers:
-                hooks.enter_context(part.register_forward_hook(lambda part, _, out: seen.update(readers[part](out))))
-            self._run(image)
-        return {name: value.cpu().numpy() for name, value in seen.items()}
+        return self._trace(image, readers)

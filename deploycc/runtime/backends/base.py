@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deploycc.bundle.manifest import Precision
-from deploycc.ops.paste_masks import Pasted, paste_masks
+from deploycc.bundle.manifest import Postprocess, Precision
+from deploycc.forms import form_of
+from deploycc.forms.base import Placed
 from deploycc.ops.resize_pad import resize_pad
 from deploycc.runtime.detections import Detections
 from deploycc.runtime.images import Frame
@@ -16,10 +17,23 @@ from deploycc.runtime.images import Frame
 Arrays = dict[str, NDArray[Any]]
 
 
+def model_inputs(frames: Sequence[Frame], canvases: Sequence[NDArray[np.float32]] = ()) -> Arrays:
+    """Every input that a model may take. `canvases` are the frames resized and padded, if that is done already."""
+    canvases = canvases or [resize_pad(*frame) for frame in frames]
+    return {
+        "images": canvases[0][None] if len(frames) == 1 else np.stack(canvases),
+        "image_sizes": np.array([frame.size for frame in frames], np.int32),
+        "source_sizes": np.array([frame.source for frame in frames], np.int32),
+    }
+
+
 class Backend(ABC):
     precision: Precision
     device = "CPU"
     batch_size = 1  # Batches gain nothing on a CPU.
+
+    def __init__(self, settings: Postprocess) -> None:
+        self.form = form_of(settings)
 
     @abstractmethod
     def detect(self, frames: Sequence[Frame]) -> list[Detections]:
@@ -29,33 +43,31 @@ class Backend(ABC):
     def trace(self, frame: Frame) -> Arrays:
         """The model's outputs for a batch of one, and as many of its marked stages as the backend can see."""
 
+    def _detections(self, frame: Frame, outputs: Arrays, placed: Placed) -> Detections:
+        panoptic = self.form.name == "segments"
+        return Detections.from_placed(placed, outputs["scores"], outputs["labels"], frame.source, panoptic=panoptic)
+
 
 class HostBackend(Backend):
     """A backend whose tensors are NumPy arrays."""
 
     @abstractmethod
-    def run(self, images: NDArray[np.float32], image_sizes: NDArray[np.int32], *, stages: bool = False) -> Arrays: ...
+    def run(self, inputs: Arrays, *, stages: bool = False) -> Arrays: ...
 
-    def resize(self, frame: Frame) -> NDArray[np.float32]:
-        return resize_pad(*frame)
+    def inputs(self, frames: Sequence[Frame]) -> Arrays:
+        return model_inputs(frames)
 
-    def paste(self, frame: Frame, count: int, boxes: NDArray[np.float32], masks: NDArray[np.float32]) -> Pasted:
-        return paste_masks(boxes[:count], masks[:count], frame.size, frame.source)
-
-    def _run_frames(self, frames: Sequence[Frame], *, stages: bool = False) -> Arrays:
-        sizes = np.array([frame.size for frame in frames], np.int32)
-        images = self.resize(frames[0])[None] if len(frames) == 1 else np.stack([*map(self.resize, frames)])
-        return self.run(images, sizes, stages=stages)
+    def place(self, frame: Frame, outputs: Arrays) -> Placed:
+        """`outputs` are one image's."""
+        boxes = outputs["boxes"][: outputs["count"][0]]
+        return self.form.place(boxes, outputs[self.form.output or "boxes"], frame.size, frame.source)
 
     def detect(self, frames: Sequence[Frame]) -> list[Detections]:
-        out = self._run_frames(frames)
-        results = []
+        batch, results = self.run(self.inputs(frames)), []
         for at, frame in enumerate(frames):
-            count = int(out["count"][at, 0])
-            boxes, windows, crops = self.paste(frame, count, out["boxes"][at], out["masks"][at])
-            scores, labels = (out[name][at, :count].copy() for name in ("scores", "labels"))
-            results.append(Detections(boxes, scores, labels, windows, crops, frame.source))
+            outputs = {name: values[at] for name, values in batch.items()}
+            results.append(self._detections(frame, outputs, self.place(frame, outputs)))
         return results
 
     def trace(self, frame: Frame) -> Arrays:
-        return self._run_frames([frame], stages=True)
+        return self.run(self.inputs([frame]), stages=True)

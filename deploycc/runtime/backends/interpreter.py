@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from deploycc.bundle.calibration import read_calibration
 from deploycc.bundle.manifest import MODEL, Precision
 from deploycc.bundle.store import Bundle
-from deploycc.ops.paste_masks import Pasted, paste_parameters, split_crops
-from deploycc.ops.resize_pad import resize_parameters
-from deploycc.ops.runtime_plans import RuntimePlans
+from deploycc.forms.base import Placed
+from deploycc.forms.plans import place_by_plans
+from deploycc.ops.resize_pad import resize_parameters, resize_plan
 from deploycc.plans.interpreter import Interpreter
 from deploycc.plans.schema import PLUGIN_NAME, Plan
 from deploycc.precision.fp16 import simulate_fp16
-from deploycc.runtime.backends.base import Arrays, HostBackend
+from deploycc.runtime.backends.base import Arrays, HostBackend, model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
 from deploycc.runtime.images import Frame
 from deploycc.surgery.graph import to_graph, to_model
@@ -39,6 +39,8 @@ class PluginGraph:
     def __init__(self, graph: gs.Graph, run_plan: PlanRunner) -> None:
         simulate_fp16(graph)
         graph.cleanup().toposort()
+        plugins = [node for node in graph.nodes if node.op == PLUGIN_NAME]
+        self._constants = {t.name: t.values for node in plugins for t in node.inputs if isinstance(t, gs.Constant)}
         self._steps: list[Callable[[Arrays], Arrays]] = []
         for is_plugin, run in itertools.groupby(graph.nodes, lambda node: node.op == PLUGIN_NAME):
             if is_plugin:
@@ -48,7 +50,7 @@ class PluginGraph:
 
     def run(self, inputs: Arrays) -> Arrays:
         """Every tensor that passes between the pieces, the graph's outputs among them."""
-        values = dict(inputs)
+        values = self._constants | inputs
         for step in self._steps:
             values.update(step(values))
         return values
@@ -81,26 +83,26 @@ class InterpreterBackend(HostBackend):
 
     def __init__(self, bundle: Bundle, precision: Precision | None) -> None:
         manifest = bundle.manifest
+        super().__init__(manifest.postprocess)
         self.precision, self.batch_size = precision or "fp32", manifest.limits.max_batch
         graph = to_graph(onnx.load(bundle.file(MODEL)))
         # Stages become outputs only after surgery, which would otherwise keep them in FP32.
-        exposed = named_tensors(graph)
+        self._outputs, exposed = [tensor.name for tensor in graph.outputs], named_tensors(graph)
         lower_for_tensorrt(graph, self.precision, read_calibration(bundle, self.precision), architectures=())
         self._names = expose(graph, exposed)
         self._interpreter = Interpreter()
         self._graph = PluginGraph(graph, self._interpreter.run)
-        self._plans = RuntimePlans.make(manifest.postprocess.max_detections, manifest.postprocess.mask_size)
 
-    def run(self, images: NDArray[np.float32], image_sizes: NDArray[np.int32], *, stages: bool = False) -> Arrays:
-        values = self._graph.run({"images": images, "image_sizes": image_sizes})
-        return {name: values[tensor] for name, tensor in self._names.items()}
+    def run(self, inputs: Arrays, *, stages: bool = False) -> Arrays:
+        values = self._graph.run(inputs)
+        return {name: values[self._names[name]] for name in (self._names if stages else self._outputs)}
 
-    def resize(self, frame: Frame) -> NDArray[np.float32]:
-        rows = frame.pixels.reshape(len(frame.pixels), -1)
-        return self._interpreter.run(self._plans.resize, [rows], **resize_parameters(*frame))[0]
+    def inputs(self, frames: Sequence[Frame]) -> Arrays:
+        def resize(frame: Frame) -> NDArray[np.float32]:
+            rows = frame.pixels.reshape(len(frame.pixels), -1)
+            return self._interpreter.run(resize_plan(frame.resampler), [rows], **resize_parameters(*frame[:3]))[0]
 
-    def paste(self, frame: Frame, count: int, boxes: NDArray[np.float32], masks: NDArray[np.float32]) -> Pasted:
-        run, sizes = self._interpreter.run, paste_parameters(frame.size, frame.source)
-        placed, windows, offsets = run(self._plans.place, [np.array([count], np.int32), boxes], **sizes)
-        (packed,) = run(self._plans.paste, [masks, placed, offsets], **sizes, count=count, crop_bytes=int(offsets[-1]))
-        return placed[:count], windows[:count], split_crops(packed, windows[:count], offsets)
+        return model_inputs(frames, [*map(resize, frames)])
+
+    def place(self, frame: Frame, outputs: Arrays) -> Placed:
+        return place_by_plans(self._interpreter.run, self.form, outputs, frame.size, frame.source)

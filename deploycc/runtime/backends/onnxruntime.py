@@ -7,9 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
 import onnxruntime
-from numpy.typing import NDArray
 
 from deploycc.bundle.calibration import INT8_CPU_MODEL, Calibration, read_calibration
 from deploycc.bundle.manifest import CPU_MODEL, MODEL, Precision
@@ -71,8 +69,8 @@ class StagedSession:
         stages: Literal["dense", "all"] = "dense" if dense_only else "all"
         self._session, self._names = _lowered_session(model, precision, calibration or Calibration(), stages)
 
-    def trace(self, images: NDArray[np.float32], image_sizes: NDArray[np.int32]) -> Arrays:
-        values = self._session.run({"images": images, "image_sizes": image_sizes})
+    def trace(self, inputs: Arrays) -> Arrays:
+        values = self._session.run(inputs)
         return {name: values[tensor] for name, tensor in self._names.items()}
 
 
@@ -81,6 +79,7 @@ class OnnxRuntimeBackend(HostBackend):
 
     def __init__(self, bundle: Bundle, precision: Precision | None, trial: Calibration | None = None) -> None:
         """`trial` takes the place of the bundle's calibration."""
+        super().__init__(bundle.manifest.postprocess)
         self._bundle, self.precision = bundle, precision or "fp32"
         self._calibration = trial or read_calibration(bundle, self.precision)
         if self.precision == "fp32":
@@ -102,7 +101,5 @@ class OnnxRuntimeBackend(HostBackend):
     def _staged(self) -> StagedSession:
         return StagedSession(self._model(), self.precision, self._calibration)
 
-    def run(self, images: NDArray[np.float32], image_sizes: NDArray[np.int32], *, stages: bool = False) -> Arrays:
-        if stages:
-            return self._staged.trace(images, image_sizes)
-        return self._session.run({"images": images, "image_sizes": image_sizes})
+    def run(self, inputs: Arrays, *, stages: bool = False) -> Arrays:
+        return self._staged.trace(inputs) if stages else self._session.run(inputs)

@@ -1,27 +1,29 @@
 """The engine on a GPU. Pixels go up as uint8, and only the crops of real detections come back."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
-from deploycc.bundle.manifest import Engine, EnginePrecision, Precision
+from deploycc.bundle.manifest import Engine, EnginePrecision, Precision, Size
 from deploycc.bundle.store import Bundle
 from deploycc.cuda import DeviceMemory, MirroredMemory, Stream, require_gpu
 from deploycc.engine.runner import EngineRunner
 from deploycc.errors import UnavailableError
-from deploycc.ops.paste_masks import paste_parameters, split_crops
+from deploycc.forms.plans import RuntimePlans, paste_parameters, unpack
 from deploycc.ops.resize_pad import resize_parameters
-from deploycc.ops.runtime_plans import RuntimePlans
 from deploycc.plans.builder import ceil_div, power_of_two
 from deploycc.plans.launcher import Launcher
+from deploycc.plans.schema import Plan
 from deploycc.runtime.backends.base import Arrays, Backend
 from deploycc.runtime.detections import Detections
 from deploycc.runtime.images import Frame
 
 _ALIGNMENT = 256  # What TensorRT asks of its inputs and outputs.
-_OUTPUTS = ("count", "boxes", "scores", "labels", "masks")
+_OUTPUTS = ("count", "boxes", "scores", "labels")
 
 
 def choose_engine(bundle: Bundle, precision: Precision | None, plugins: bool | None) -> Engine:
@@ -30,7 +32,7 @@ def choose_engine(bundle: Bundle, precision: Precision | None, plugins: bool | N
     fitting = [
         engine
         for engine in bundle.manifest.engines.values()
-        if precision in (None, engine.precision) and plugins in (None, engine.plugins > 0)
+        if precision in (None, engine.precision) and plugins in (None, engine.plugins > 0) and not engine.embeds_plugins
     ]
     if not fitting:
         options = (f" --precision {precision}" if precision else "") + (" --no-plugins" if plugins is False else "")
@@ -44,19 +46,17 @@ def _starts(sizes: Sequence[int]) -> list[int]:
 
 
 class _Results:
-    """Every per-image tensor in one block, so that one copy fetches all that the host needs."""
+    """Every per-image tensor of a fixed size in one block, so that one copy fetches all that the host needs."""
 
-    def __init__(self, stream: Stream, batch: int, k: int, m: int) -> None:
+    def __init__(self, stream: Stream, batch: int, k: int, place: Plan) -> None:
         self._types: dict[str, np.dtype[Any]] = {
             "count": np.dtype((np.int32, (1,))),
             "scores": np.dtype((np.float32, (k,))),
             "labels": np.dtype((np.int32, (k,))),
-            "placed": np.dtype((np.float32, (k, 4))),
-            "windows": np.dtype((np.int32, (k, 4))),
-            "offsets": np.dtype((np.int64, (k + 1,))),
+            **{slot.name: np.dtype((slot.dtype, slot.dims({}))) for slot in place.outputs},
             "boxes": np.dtype((np.float32, (k, 4))),  # From here on, they normally stay on the GPU.
-            "masks": np.dtype((np.float32, (k, m, m))),
             "image_sizes": np.dtype((np.int32, (2,))),
+            "source_sizes": np.dtype((np.int32, (2,))),
         }
         *starts, total = _starts([batch * dtype.itemsize for dtype in self._types.values()])
         self._start = dict(zip(self._types, starts, strict=True))
@@ -66,8 +66,8 @@ class _Results:
             for name, dtype in self._types.items()
         }
 
-    def addresses(self, image: int, *names: str) -> list[int]:
-        return [self._memory.address + self._start[name] + image * self._types[name].itemsize for name in names]
+    def address(self, image: int, name: str) -> int:
+        return self._memory.address + self._start[name] + image * self._types[name].itemsize
 
     def download(self, *, everything: bool = False) -> None:
         self._memory.download(self._memory.size if everything else self._start["boxes"])
@@ -82,21 +82,47 @@ class TensorRtBackend(Backend):
         except UnavailableError as error:
             raise UnavailableError(f"{error} The tensorrt backend needs one; onnxruntime runs on the CPU.") from None
         record = choose_engine(bundle, precision, plugins)
-        limits, post = bundle.manifest.limits, bundle.manifest.postprocess
+        manifest, limits = bundle.manifest, bundle.manifest.limits
+        super().__init__(manifest.postprocess)
         self.precision, self.device, self.batch_size = record.precision, gpu.name, limits.max_batch
         plans = RuntimePlans.model_validate_json(bundle.file(record.kernels).read_bytes())
+        self._inputs = manifest.inputs
 
         self.stream = stream = Stream(gpu)
         with stream.active():
-            self._resize, self._place, self._paste = map(Launcher, (plans.resize, plans.place, plans.paste))
-            self._images = DeviceMemory(stream, limits.max_batch * 3 * limits.max_canvas[0] * limits.max_canvas[1] * 4)
-            self._results = _Results(stream, limits.max_batch, post.max_detections, post.mask_size)
+            self._resize, self._place = Launcher(plans.resize), Launcher(plans.place)
+            self._paste = plans.paste and Launcher(plans.paste)
+            self._results = _Results(stream, limits.max_batch, manifest.postprocess.max_detections, plans.place)
+            self._by_canvas = {
+                name: DeviceMemory(stream, limits.max_batch * self._nbytes(name, limits.max_canvas))
+                for name in filter(None, ("images", self.form.output))
+            }
             self._pixels, self._crops = MirroredMemory(stream, 1 << 22), MirroredMemory(stream, 1 << 22)
-            names = ("image_sizes", *_OUTPUTS)
-            addresses = {"images": self._images.address} | dict(
-                zip(names, self._results.addresses(0, *names), strict=True)
-            )
+            names = (*self._inputs, *_OUTPUTS, *self._by_canvas)
+            addresses = {name: self._address(0, name, limits.max_canvas) for name in names}
             self.engine = EngineRunner(bundle, record, gpu, stream, addresses)
+
+    def _shape(self, name: str, canvas: Size) -> tuple[int, ...]:
+        """Of one image's part of a tensor."""
+        if name == "images":
+            return (3, *canvas)
+        return self.form.spec(canvas).shape if name == self.form.output else self._results.host[name].shape[1:]
+
+    def _nbytes(self, name: str, canvas: Size) -> int:
+        return 4 * math.prod(self._shape(name, canvas))
+
+    def _address(self, image: int, name: str, canvas: Size) -> int:
+        if name in self._by_canvas:
+            return self._by_canvas[name].address + image * self._nbytes(name, canvas)
+        return self._results.address(image, name)
+
+    def _launch(self, launcher: Launcher, image: int, canvas: Size, sizes: dict[str, int], **own: int) -> None:
+        """Launch a plan on one image's tensors. `own` gives the addresses of `pixels` and `crops`."""
+        plan = launcher.plan
+        addresses = [own.get(s.name) or self._address(image, s.name, canvas) for s in (*plan.inputs, *plan.outputs)]
+        if "pixels" not in own:
+            sizes = sizes | plan.bind([self._shape(slot.name, canvas) for slot in plan.inputs])
+        launcher.launch(addresses, sizes, self.stream.handle)
 
     def _at_least(self, memory: MirroredMemory, size: int) -> MirroredMemory:
         return memory if size <= memory.size else MirroredMemory(self.stream, power_of_two(size))
@@ -106,56 +132,52 @@ class TensorRtBackend(Backend):
         self.stream.synchronize()  # An interrupted call may have left copies from pinned memory in flight.
         *starts, total = _starts([frame.pixels.size for frame in frames])
         self._pixels = pixels = self._at_least(self._pixels, total)
-        height, width = frames[0].canvas
+        canvas = frames[0].canvas
         for at, (frame, start) in enumerate(zip(frames, starts, strict=True)):
             rows = frame.pixels.reshape(len(frame.pixels), -1)
             pixels.host[start : start + rows.size] = rows.reshape(-1)
             pixels.upload(start, rows.size)
-            canvas = self._images.address + at * 3 * height * width * 4
-            addresses = [pixels.address + start, canvas, *self._results.addresses(at, "image_sizes")]
-            sizes = self._resize.plan.bind([rows.shape]) | resize_parameters(*frame)
-            self._resize.launch(addresses, sizes, self.stream.handle)
-        self.engine.run(images=(len(frames), 3, height, width), image_sizes=(len(frames), 2))
+            sizes = self._resize.plan.bind([rows.shape]) | resize_parameters(*frame[:3])
+            self._launch(self._resize, at, canvas, sizes, pixels=pixels.address + start)
+        self.engine.run(**{name: (len(frames), *self._shape(name, canvas)) for name in self._inputs})
+
+    def _fetch_crops(self, frames: Sequence[Frame], counts: Sequence[int]) -> Sequence[NDArray[np.uint8] | None]:
+        """Each image's packed crops, once `place` has said how large they are."""
+        if not self._paste:
+            return [None] * len(frames)
+        crop_bytes = self._results.host["offsets"][: len(frames), -1].tolist()
+        *starts, total = _starts(crop_bytes)
+        self._crops = crops = self._at_least(self._crops, total)
+        for at, frame in enumerate(frames):
+            sizes = paste_parameters(frame.size, frame.source) | {"count": counts[at], "crop_bytes": crop_bytes[at]}
+            self._launch(self._paste, at, frame.canvas, sizes, crops=crops.address + starts[at])
+        if total:
+            crops.download(total)
+            self.stream.synchronize()
+        return [crops.host[start : start + size].copy() for start, size in zip(starts, crop_bytes, strict=True)]
 
     def detect(self, frames: Sequence[Frame]) -> list[Detections]:
-        results, stream, host = self._results, self.stream, self._results.host
-        parameters = [paste_parameters(frame.size, frame.source) for frame in frames]
-        with stream.active():
+        with self.stream.active():
             self._infer(frames)
-            for at, sizes in enumerate(parameters):
-                addresses = results.addresses(at, "count", "boxes", "placed", "windows", "offsets")
-                self._place.launch(addresses, sizes, stream.handle)
-            results.download()
-            stream.synchronize()  # How much there is to paste and fetch is known only now.
-
-            counts, crop_bytes = (
-                host["count"][: len(frames), 0].tolist(),
-                host["offsets"][: len(frames), -1].tolist(),
-            )
-            *starts, total = _starts(crop_bytes)
-            self._crops = crops = self._at_least(self._crops, total)
-            for at, sizes in enumerate(parameters):
-                addresses = [*results.addresses(at, "masks", "placed", "offsets"), crops.address + starts[at]]
-                self._paste.launch(
-                    addresses, sizes | {"count": counts[at], "crop_bytes": crop_bytes[at]}, stream.handle
-                )
-            if total:
-                crops.download(total)
-                stream.synchronize()
-
-            found = []
             for at, frame in enumerate(frames):
-                boxes, scores, labels, windows = (
-                    host[name][at, : counts[at]].copy() for name in ("placed", "scores", "labels", "windows")
-                )
-                packed = crops.host[starts[at] : starts[at] + crop_bytes[at]].copy()
-                pieces = split_crops(packed, windows, host["offsets"][at])
-                found.append(Detections(boxes, scores, labels, windows, pieces, frame.source))
+                self._launch(self._place, at, frame.canvas, paste_parameters(frame.size, frame.source))
+            self._results.download()
+            self.stream.synchronize()  # How much there is to paste and fetch is known only now.
+            found, counts = [], self._results.host["count"][: len(frames), 0].tolist()
+            for at, packed in enumerate(self._fetch_crops(frames, counts)):
+                outputs = {name: values[at] for name, values in self._results.host.items()}
+                found.append(self._detections(frames[at], outputs, unpack(outputs, counts[at], packed)))
             return found
 
     def trace(self, frame: Frame) -> Arrays:
         with self.stream.active():
             self._infer([frame])
             self._results.download(everything=True)
+            seen = {name: self._results.host[name][:1] for name in _OUTPUTS}
+            if name := self.form.output:
+                (dtype, shape), size = self.form.spec(frame.canvas), self._nbytes(name, frame.canvas)
+                self._crops = self._at_least(self._crops, size)
+                self._crops.download(size, self._by_canvas[name])
+                seen[name] = self._crops.host[:size].view(dtype).reshape(1, *shape)
             self.stream.synchronize()
-            return {name: self._results.host[name][:1].copy() for name in _OUTPUTS}
+            return {name: values.copy() for name, values in seen.items()}

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from deploycc.bundle.manifest import Precision
 from deploycc.errors import UnavailableError
+from deploycc.models import input_names
 from deploycc.ops import Op, PluginOp, Stage
 from deploycc.ops.torch_op import executed_by
 from deploycc.runtime.backends.base import Arrays, HostBackend
@@ -21,35 +21,31 @@ class _DenseLayersDone(Exception):
 
 
 @torch.no_grad()
-def trace_module(
-    module: nn.Module,
-    images: NDArray[np.float32],
-    image_sizes: NDArray[np.int32],
-    *,
-    dense_only: bool = False,
-) -> Arrays:
+def trace_module(module: nn.Module, inputs: Arrays, *, dense_only: bool = False) -> Arrays:
     """A deployable module's marked stages and its outputs. With `dense_only`, it stops at the first op."""
     seen: dict[str, Tensor] = {}
 
-    def execute(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def execute(op: Op, tensors: Sequence[Tensor]) -> list[Tensor]:
         if isinstance(op, Stage):
-            seen[op.name] = inputs[0]
+            seen[op.name] = tensors[0]
         elif dense_only and isinstance(op, PluginOp):
             raise _DenseLayersDone
-        return op.reference(*inputs)
+        return op.reference(*tensors)
 
     with executed_by(execute), suppress(_DenseLayersDone):
-        outputs = module(torch.from_numpy(images), torch.from_numpy(image_sizes))
+        outputs = module(*(torch.from_numpy(inputs[name]) for name in input_names(module)))
         seen.update(zip(module.OUTPUTS, outputs, strict=True))  # type: ignore[arg-type]
-    return {name: value.numpy() for name, value in seen.items()}
+    return {name: value.detach().numpy() for name, value in seen.items()}
 
 
 class TorchBackend(HostBackend):
     def __init__(self, source: Source, precision: Precision | None) -> None:
         if precision not in (None, "fp32"):
             raise UnavailableError(f"The torch backend is the FP32 reference. For {precision}, choose another.")
+        super().__init__(source.postprocess())
         self.precision = "fp32"
-        self._module = source.deployable()
+        self._module: Any = source.deployable()
 
-    def run(self, images: NDArray[np.float32], image_sizes: NDArray[np.int32], *, stages: bool = False) -> Arrays:
-        return trace_module(self._module, images, image_sizes)
+    def run(self, inputs: Arrays, *, stages: bool = False) -> Arrays:
+        seen = trace_module(self._module, inputs)
+        return seen if stages else {name: seen[name] for name in self._module.OUTPUTS}

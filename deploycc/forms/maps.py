@@ -1,0 +1,94 @@
+"""Masks that the model gives over its whole canvas. A result's box and window are both its mask's exact bounds."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploycc.bundle.manifest import Size
+from deploycc.forms.base import Form, Placed, scale_back
+from deploycc.ops.resize_pad import bilinear_taps, blend, corner_positions
+from deploycc.plans.builder import Spec
+
+Cut = Callable[[int, slice, slice], NDArray[np.bool_]]
+
+
+def trim(crop: NDArray[np.bool_], left: int = 0, top: int = 0) -> tuple[tuple[int, ...], NDArray[np.bool_]]:
+    """The least window that holds a crop's pixels, and the crop in that. With none, the window is all zeros."""
+    (rows,), (columns,) = crop.any(1).nonzero(), crop.any(0).nonzero()
+    x1, y1, x2, y2 = (columns[0], rows[0], columns[-1] + 1, rows[-1] + 1) if len(rows) else (0, 0, 0, 0)
+    window = (left + x1, top + y1, left + x2, top + y2) if len(rows) else (0, 0, 0, 0)
+    return window, crop[y1:y2, x1:x2].copy()
+
+
+class _Maps(Form):
+    boxes_from_masks = True
+
+    @property
+    def stride(self) -> int:
+        return self.settings.mask_stride or 1
+
+    @abstractmethod
+    def _cutter(self, shapes: NDArray[Any], size: Size, source: Size) -> Cut:
+        """A function that gives some rows and columns of a detection's mask in the original image."""
+
+    def place(self, boxes: NDArray[np.float32], shapes: NDArray[Any], size: Size, source: Size) -> Placed:
+        # Resizing spreads a mask past the model's box by less than this margin, so only that much is searched.
+        margin, scale = self.stride + 2, scale_back(size, source)
+        starts = ((boxes[:, :2] - margin) * scale - 1).astype(np.int32).clip(0, source[::-1])
+        stops = ((boxes[:, 2:] + margin) * scale + 2).astype(np.int32).clip(starts, source[::-1])
+        cut, windows, crops = self._cutter(shapes, size, source), np.zeros((len(boxes), 4), np.int32), []
+        for at, ((x1, y1), (x2, y2)) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
+            searched = cut(at, slice(y1, y2), slice(x1, x2)) if x2 > x1 and y2 > y1 else np.zeros((0, 0), np.bool_)
+            windows[at], crop = trim(searched, x1, y1)
+            crops.append(crop)
+        return Placed(windows.astype(np.float32), windows, crops)
+
+
+class MapMasks(_Maps):
+    """SOLO's: soft masks are enlarged to the canvas, cut to the image, and resized again. Both steps are bilinear."""
+
+    name, output = "map_masks", "masks"
+
+    def spec(self, canvas: Size | None = None) -> Spec:
+        sides = [side // self.stride for side in canvas] if canvas else [None, None]
+        return Spec("float32", (self.settings.max_detections, *sides))
+
+    def _cutter(self, shapes: NDArray[Any], size: Size, source: Size) -> Cut:
+        def steps(axis: int, wanted: slice) -> tuple[slice, list[Any]]:
+            """The cells that are needed along an axis, and the taps of both steps within them."""
+            near, far, weight = bilinear_taps(np.arange(wanted.start, wanted.stop), size[axis], source[axis])
+            cells = shapes.shape[1 + axis]
+            low, high, share = bilinear_taps(np.arange(near[0], far[-1] + 1), cells, cells * self.stride)
+            return slice(low[0], high[-1] + 1), [
+                (low - low[0], high - low[0], share),
+                (near - near[0], far - near[0], weight),
+            ]
+
+        def cut(at: int, rows: slice, columns: slice) -> NDArray[np.bool_]:
+            (rows, down), (columns, across) = steps(0, rows), steps(1, columns)
+            values = shapes[at, rows, columns]
+            for axis, taps in ((1, across), (0, down)):  # Across first, while there are few rows.
+                values = blend(blend(values, taps[0], axis), taps[1], axis)
+            return values > self.settings.mask_threshold
+
+        return cut
+
+
+class Segments(_Maps):
+    """MaX-DeepLab's: a map of row + 1, cut to the image and resized by nearest neighbour with the corners aligned."""
+
+    name, output = "segments", "segments"
+
+    def spec(self, canvas: Size | None = None) -> Spec:
+        return Spec("int32", canvas or (None, None))
+
+    def _cutter(self, shapes: NDArray[Any], size: Size, source: Size) -> Cut:
+        rows, columns = (
+            np.minimum((corner_positions(have, wanted).astype(np.float64) + 0.5).astype(np.intp), have - 1)
+            for have, wanted in zip(size, source, strict=True)
+        )
+        whole = shapes.astype(np.uint16).take(columns, 1).take(rows, 0)
+        return lambda at, down, across: whole[down, across] == at + 1
