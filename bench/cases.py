@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deploycc.ops import BoxNms, PluginOp, Proposals, PyramidRoiAlign
+from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PluginOp, Proposals, PyramidRoiAlign
+from deploycc.ops.mask_makers import DynamicMasks, GivenMasks, MaskMaker, ProductMasks
+from deploycc.ops.mask_nms import MaskSelection
 
 
 class Case(NamedTuple):
@@ -114,6 +116,73 @@ def box_nms_case(
     counts = torch.randint(0, rois + 1, (batch, 1), generator=random).int()
     counts[0] = rois
     return Case(op, [logits.to(dtype), deltas.to(dtype), boxes, counts, _image_sizes(random, batch, canvas)])
+
+
+def top_k_case(seed: int, *, lengths: tuple[int, ...], k: int, batch: int = 2, distinct: int = 0) -> Case:
+    """With `distinct` values, nearly every choice is a tie."""
+    random = torch.Generator().manual_seed(seed)
+    levels = [torch.randn(batch, length, generator=random) for length in lengths]
+    return Case(LevelTopK(k=k), [(level * distinct / 4).round() if distinct else level for level in levels])
+
+
+def class_nms_case(seed: int, *, rows: int, classes: int, share: float = 0.3, batch: int = 2, **settings: Any) -> Case:
+    """`share` of the pairs are candidates."""
+    random = torch.Generator().manual_seed(seed)
+    boxes = random_boxes(random, batch * rows, (800, 1344)).view(batch, rows, 4)
+    scores = (torch.rand(batch, rows, classes, generator=random) - 1 + share).relu()
+    return Case(ClassNms(**{"iou_threshold": 0.3, "max_detections": 100, **settings}), [boxes, scores])
+
+
+def _blobs(random: torch.Generator, batch: int, count: int, size: tuple[int, int]) -> Tensor:
+    """[batch, count, *size] logits that are positive in an ellipse. As in a real image, they gather round objects."""
+    objects = torch.rand(batch, max(2, count // 12), 4, generator=random)
+    chosen = objects[:, torch.randint(objects.shape[1], (count,), generator=random)]
+    y, x, tall, wide = (chosen + 0.04 * torch.randn(batch, count, 4, generator=random))[..., None, None].unbind(2)
+    rows, columns = torch.linspace(0, 1, size[0])[:, None], torch.linspace(0, 1, size[1])
+    return 4 * (1 - ((rows - y) / (0.1 + 0.3 * tall.abs())) ** 2 - ((columns - x) / (0.1 + 0.3 * wide.abs())) ** 2)
+
+
+def mask_nms_case(
+    seed: int,
+    kind: str,
+    *,
+    grids: tuple[int, ...],
+    size: tuple[int, int],
+    classes: int,
+    share: float = 0.1,
+    channels: int = 20,
+    batch: int = 2,
+    dtype: torch.dtype = torch.float32,
+    **selection: Any,
+) -> Case:
+    """`kind` is given, product, dynamic, or levels: SOLO's fixed kernels on maps of several sizes."""
+    random, cells = torch.Generator().manual_seed(seed), tuple(grid * grid for grid in grids)
+    scores = torch.rand(batch, sum(cells), classes, generator=random)
+    scores = torch.where(torch.rand(scores.shape, generator=random) < share, scores, 0)
+    maker: MaskMaker
+    if kind == "given":
+        maker, inputs = GivenMasks(), [_blobs(random, batch, sum(cells), size).sigmoid()]
+    elif kind == "product":
+        maker, inputs = (
+            ProductMasks(grids=grids),
+            [(_blobs(random, batch, sum(grids), size) + 6).sigmoid() for _ in "yx"],
+        )
+    else:
+        levels = kind == "levels"
+        maker = DynamicMasks(groups=cells if levels else (sum(cells),), biased=levels)
+        sizes = [[-(-side >> max(at - 1, 0)) for side in size] for at in range(len(maker.groups))]
+        # Coarse values, whose sums are exact in any order, so that no pixel's side of the threshold is left to chance.
+        features = [(_blobs(random, batch, channels, (h, w)).relu() * 8).round() / 8 for h, w in sizes]
+        kernels = (torch.randn(1 if levels else batch, sum(cells), channels, generator=random) * 8 - 4).round() / 8
+        inputs = [kernels, *features]
+    biases = [-torch.rand(sum(cells), generator=random)] * (kind == "levels")
+    op = MaskNms(
+        maker=maker,
+        selection=MaskSelection(**selection),
+        min_areas=tuple(zip(cells, range(3, 99, 5), strict=False)),
+        stride=4,
+    )
+    return Case(op, [scores, *(tensor.to(dtype) for tensor in inputs), *biases])
 
 
 def assert_same(actual: list[Tensor], expected: list[Tensor]) -> None:

@@ -15,8 +15,11 @@ from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 from deploycc import builtin
 from deploycc.cuda import require_gpu
-from deploycc.ops import Marker, Op, PluginOp, Stage
+from deploycc.ops import LevelTopK, Marker, MaskNms, Op, PluginOp, Stage
+from deploycc.ops.mask_makers import DynamicMasks
+from deploycc.ops.panoptic_merge import PanopticMerge
 from deploycc.ops.torch_op import executed_by, spec_of
+from deploycc.plans.builder import Spec
 from deploycc.plans.compile import compile_plans
 from deploycc.plans.launcher import Launcher
 from deploycc.plans.layouts import memory_shape
@@ -139,14 +142,21 @@ class Rig:
 
 def plan_for(op: PluginOp, inputs: Sequence[Tensor]) -> Plan:
     """With the batch and the image's size left open, as in an engine."""
-    specs = map(spec_of, inputs)
-    return _plan(
-        op,
-        *(
-            s._replace(shape=(None, s.shape[1], None, None) if len(s.shape) == 4 else (None, *s.shape[1:]))
-            for s in specs
-        ),
-    )
+
+    def opened(at: int, spec: Spec) -> Spec:
+        if at in _constant_inputs(op, inputs):
+            return spec
+        if len(spec.shape) == 4 and not isinstance(op, PanopticMerge):
+            return spec._replace(shape=(None, spec.shape[1], None, None))
+        return spec._replace(shape=(None, None) if isinstance(op, LevelTopK) else (None, *spec.shape[1:]))
+
+    return _plan(op, *(opened(at, spec_of(tensor)) for at, tensor in enumerate(inputs)))
+
+
+def _constant_inputs(op: PluginOp, inputs: Sequence[Tensor]) -> tuple[int, ...]:
+    """SOLO's fixed kernels and biases."""
+    fixed = isinstance(op, MaskNms) and isinstance(op.maker, DynamicMasks) and op.maker.biased
+    return (1, len(inputs) - 1) if fixed else ()
 
 
 @cache

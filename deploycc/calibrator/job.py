@@ -95,7 +95,10 @@ def _split(
         raise InputError("The guard needs an image to hold out, and there is only one. Give more, or --no-guard.")
     count, truths = min(-(-len(files) // 5), _MOST_HELD_OUT) * guard, None
     if annotations is not None:
-        truths = _spread(read_annotations(annotations, files, bundle.manifest.classes, partial=True), count)
+        truths = _spread(
+            read_annotations(annotations, files, bundle.manifest.classes, bundle.manifest.first_label, partial=True),
+            count,
+        )
         if not all(item["segmentation"] for truth in truths for item in truth.objects):
             raise InputError(f"{annotations} has objects with no mask, and the guard measures mask AP. Leave it out.")
     held_out = [truth.path for truth in truths] if truths else _spread([*files.values()], count)

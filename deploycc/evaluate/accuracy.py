@@ -57,7 +57,8 @@ def evaluate_coco(
 ) -> Accuracy:
     """The bundle's COCO AP on the images that `annotations` lists."""
     files = find_images(images)
-    truths = read_annotations(annotations, files, Bundle.open(bundle).manifest.classes)
+    manifest = Bundle.open(bundle).manifest
+    truths = read_annotations(annotations, files, manifest.classes, manifest.first_label)
     if not has_objects(truths):
         raise InputError(f"{annotations} has no objects, so there is no AP to measure. Give annotations with some.")
     predictor = load(bundle, backend, precision, source=source)

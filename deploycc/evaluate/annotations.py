@@ -1,7 +1,7 @@
 """Read COCO annotations, and line their images and categories up with the files and the model's labels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,14 +12,14 @@ from deploycc.errors import InputError, invalid_fields
 from deploycc.files import StrPath, read_text
 
 
-class _Image(BaseModel):
+class CocoImage(BaseModel):
     id: int | str
     file_name: str
     width: int
     height: int
 
 
-class _Category(BaseModel):
+class CocoCategory(BaseModel):
     id: int | str
     name: str
 
@@ -40,8 +40,8 @@ class _Annotation(BaseModel):
 
 
 class _File(BaseModel):
-    images: list[_Image]
-    categories: list[_Category]
+    images: list[CocoImage]
+    categories: list[CocoCategory]
     annotations: list[_Annotation]
 
 
@@ -55,26 +55,33 @@ class Truth:
 
 
 def read_annotations(
-    path: StrPath, files: dict[str, Path], classes: Sequence[str], *, partial: bool = False
+    path: StrPath, files: dict[str, Path], classes: Sequence[str], first_label: int = 1, *, partial: bool = False
 ) -> list[Truth]:
     """Every annotated image must be among `files`, unless `partial` allows leaving it out."""
     try:
         content = _File.model_validate_json(read_text(path, "annotations file"))
     except ValidationError as error:
         raise InputError(f"{path} is not a COCO annotations file ({invalid_fields(error)}). Give one.") from None
-    labels = _labels(content, classes)
-    objects = defaultdict(list)
+    used = {item.category_id for item in content.annotations}
+    labels, objects = pair_categories(content.categories, used, classes, first_label), defaultdict(list)
     for item in content.annotations:
         objects[item.image_id].append(_record(item, labels[item.category_id]))
-    uses = Counter(image.id for image in content.images)
-    if wrong := [key for key in (*objects, *uses) if uses[key] != 1]:
-        raise InputError(f"{path} lists the image id {wrong[0]!r} {uses[wrong[0]]} times. List each image once.")
+    pairs = pair_images(path, content.images, [*objects], files, partial)
+    return [Truth(file, (image.height, image.width), objects[image.id]) for image, file in pairs]
 
+
+def pair_images(
+    path: StrPath, images: Sequence[CocoImage], used_ids: Iterable[int | str], files: dict[str, Path], partial: bool
+) -> list[tuple[CocoImage, Path]]:
+    """The file of each image that the annotations at `path` list."""
+    uses = Counter(image.id for image in images)
+    if wrong := [key for key in (*used_ids, *uses) if uses[key] != 1]:
+        raise InputError(f"{path} lists the image id {wrong[0]!r} {uses[wrong[0]]} times. List each image once.")
     by_name = defaultdict(list)
     for file in files.values():
         by_name[file.name].append(file)
-    truths = []
-    for image in content.images:
+    pairs = []
+    for image in images:
         name = PurePosixPath(image.file_name.replace("\\", "/"))
         found = [files[str(name)]] if str(name) in files else by_name[name.name]
         if len(found) > 1 or not (found or partial):
@@ -82,10 +89,10 @@ def read_annotations(
             raise InputError(
                 f"{image.file_name}, which {path} annotates, {problem}. Give the folder that it is relative to."
             )
-        truths += [Truth(file, (image.height, image.width), objects[image.id]) for file in found]
-    if not truths:
+        pairs += [(image, file) for file in found]
+    if not pairs:
         raise InputError(f"{path} annotates none of the images. Give the folder that it describes.")
-    return truths
+    return pairs
 
 
 def _record(item: _Annotation, label: int) -> dict[str, Any]:
@@ -99,29 +106,31 @@ def _record(item: _Annotation, label: int) -> dict[str, Any]:
     return record
 
 
-def _labels(content: _File, classes: Sequence[str]) -> dict[int | str, int]:
+def pair_categories(
+    listed: Sequence[CocoCategory], used_ids: Collection[int | str], classes: Sequence[str], first_label: int = 1
+) -> dict[int | str, int]:
     """The model's label for each category that is in use."""
 
     def plain(name: str) -> str:
         return " ".join(name.replace("_", " ").casefold().split())
 
-    used = {item.category_id for item in content.annotations}
-    categories = [category for category in content.categories if category.id in used]
+    used, named = set(used_ids), [*enumerate(classes)][first_label:]
+    categories = [category for category in listed if category.id in used]
     if len(categories) != len(used) or used != {category.id for category in categories}:
         raise InputError("The annotations use a category id that is not listed exactly once. List each category once.")
-    if all(name == f"class {label}" for label, name in enumerate(classes) if label):  # The bundle has no names.
-        every_label = set(range(1, len(classes)))
-        if len(every_label) == len(categories) == 1:
-            return {categories[0].id: 1}
-        if every_label in (used, {category.id for category in content.categories}):
-            return {category.id: int(category.id) for category in categories}
+    if all(name == f"class {label}" for label, name in named):  # The bundle has no names.
+        if len(named) == len(categories) == 1:
+            return {categories[0].id: first_label}
+        for start in (first_label, 1):  # Frameworks that count labels from 0 give the category with id 1 that label.
+            if set(range(start, start + len(named))) in (used, {category.id for category in listed}):
+                return {category.id: int(category.id) - start + first_label for category in categories}
         raise InputError(
-            f"The bundle has no class names, and the annotations' category ids are not its labels 1 to "
-            f"{len(every_label)}, so they cannot be paired. Export again with --labels."
+            f"The bundle has no class names, and the annotations' category ids are not its labels {first_label} to "
+            f"{len(classes) - 1}, so they cannot be paired. Export again with --labels."
         )
     labels: dict[int | str, int] = {}
     for category in categories:
-        fitting = [label for label, name in enumerate(classes) if label and plain(name) == plain(category.name)]
+        fitting = [label for label, name in named if plain(name) == plain(category.name)]
         if len(fitting) != 1 or fitting[0] in labels.values():
             problem = (
                 "is ambiguous: two classes or categories have that name" if fitting else "is not a class of the model"

@@ -79,7 +79,7 @@ def interleave(
     return {key: np.array(values[len(inputs) :]) for key, values in times.items()}
 
 
-def _masks(predictor: Predictor, image: NDArray[np.uint8]) -> NDArray[np.bool_]:
+def _masks(predictor: Predictor, image: NDArray[np.uint8]) -> NDArray[np.bool_] | None:
     return predictor.predict([image])[0].masks
 
 
@@ -93,7 +93,7 @@ def bench(
     seconds: float = 5,
 ) -> Report:
     """With no `backend`: each engine, ONNX Runtime and the torch backend. The interpreter is not for speed."""
-    files = [*find_images([images]).values()][:MAX_IMAGES]
+    files = [*find_images(images).values()][:MAX_IMAGES]
     pixels = [read_frame(file, bundle.manifest).pixels for file in files]
     engines = [e for e in bundle.manifest.engines.values() if precision in (None, e.precision)]
     choices: list[tuple[str, Precision | None, bool | None]] = []

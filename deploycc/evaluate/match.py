@@ -1,6 +1,7 @@
 """Pair one image's detections with the source model's, one to one."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Postprocess, Precision
+from deploycc.forms import form_of
 from deploycc.record import Record
 from deploycc.runtime.detections import Detections
 
@@ -75,7 +77,9 @@ def box_iou(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def mask_iou(a: Detections, i: int, b: Detections, j: int) -> float:
-    """1 for two empty masks."""
+    """1 for two empty masks, and for a model that has none."""
+    if not a.has_masks:
+        return 1.0
     low = np.maximum(a.windows[i, :2], b.windows[j, :2])
     high = np.maximum(np.minimum(a.windows[i, 2:], b.windows[j, 2:]), low)
 
@@ -88,21 +92,33 @@ def mask_iou(a: Detections, i: int, b: Detections, j: int) -> float:
     return float(shared / union) if union else 1.0
 
 
+def _same_outline(a: Detections, b: Detections, i: int, j: int) -> bool:
+    return a.polygons is not None and b.polygons is not None and np.abs(a.polygons[i] - b.polygons[j]).max() < 1e-2
+
+
 def compare(expected: Detections, actual: Detections, settings: Postprocess, tolerance: Tolerance) -> Comparison:
     score_error = np.abs(expected.scores[:, None] - actual.scores)
     box_error = np.abs(expected.boxes[:, None] - actual.boxes).max(2)
     longer = (expected.boxes[:, 2:] - expected.boxes[:, :2]).max(1)
-    close = (
-        (expected.labels[:, None] == actual.labels)
-        & (score_error <= tolerance.score)
-        & (box_error <= np.maximum(tolerance.box_pixels, tolerance.box_share * longer)[:, None])
-    )
+    close = (expected.labels[:, None] == actual.labels) & (score_error <= tolerance.score)
+    distance = box_error
+    if form_of(settings).boxes_from_masks:  # One stray pixel moves such a box anywhere, so the masks decide.
+        distance, box_error = np.ones_like(box_error), np.zeros_like(box_error)
+        distance[close] = [1 - mask_iou(expected, i, actual, j) for i, j in np.argwhere(close)]
+        close &= distance < 0.5
+    else:
+        close &= box_error <= np.maximum(tolerance.box_pixels, tolerance.box_share * longer)[:, None]
     partners: dict[int, int] = {}
-    for i, j in sorted(np.argwhere(close).tolist(), key=lambda pair: box_error[*pair]):
+    for i, j in sorted(np.argwhere(close).tolist(), key=lambda pair: distance[*pair]):
         if i not in partners and j not in partners.values():
             partners[i] = j
     pairs = sorted(partners.items())
     ious = [mask_iou(expected, i, actual, j) for i, j in pairs]
+    # Vertices are truncated to whole pixels, so one that lies on a pixel's edge is on a threshold too.
+    on_edge = [
+        at for at, pair in enumerate(pairs) if ious[at] < tolerance.mask_iou and _same_outline(expected, actual, *pair)
+    ]
+    pairs, ious = [p for at, p in enumerate(pairs) if at not in on_edge], np.delete(ious, on_edge).tolist()
 
     sides = expected, actual
     alone = [(0, i) for i in range(len(expected)) if i not in partners]
@@ -111,10 +127,9 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
     for side, at in sorted(alone, key=lambda item: -sides[item[0]].scores[item[1]]):
         found, other = sides[side], sides[1 - side]
         cut_off = other.scores.min() if len(other) == settings.max_detections else settings.score_threshold
-        (rivals,) = (
-            (other.labels == found.labels[at]) & (other.scores >= found.scores[at] - tolerance.score)
-        ).nonzero()
-        excess = box_iou(found.boxes[at], other.boxes[rivals]) - settings.iou_threshold
+        better = (other.labels == found.labels[at]) & (other.scores >= found.scores[at] - tolerance.score)
+        (rivals,) = (better & (settings.iou_threshold is not None)).nonzero()
+        excess = box_iou(found.boxes[at], other.boxes[rivals]) - (settings.iou_threshold or 0)
         if (
             found.scores[at] <= cut_off + tolerance.score
             or (np.abs(excess) <= tolerance.nms_iou).any()
@@ -131,5 +146,29 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
         missing=missing,
         extra=extra,
         wrong_masks=[at for at, iou in enumerate(ious) if iou < tolerance.mask_iou],
-        left_out=len(left_out),
+        left_out=len(left_out) + len(on_edge),
     )
+
+
+def leave_out_unstable(
+    comparison: Comparison,
+    expected: Detections,
+    actual: Detections,
+    near_misses: Iterable[Detections],
+    settings: Postprocess,
+    tolerance: Tolerance,
+) -> None:
+    """Some thresholds apply to values that results do not show, such as a score before Matrix NMS lowers it.
+
+    `near_misses` are the source's results with those moved by the tolerance. What that changes is on a threshold.
+    """
+    for moved in near_misses:
+        stable = {i for i, _ in compare(expected, moved, settings, tolerance).pairs}
+        explained = compare(moved, actual, settings, tolerance)
+        possible = {j for at, (_, j) in enumerate(explained.pairs) if at not in explained.wrong_masks}
+        missing, extra = (
+            [i for i in comparison.missing if i in stable],
+            [j for j in comparison.extra if j not in possible],
+        )
+        comparison.left_out += len(comparison.missing) - len(missing) + len(comparison.extra) - len(extra)
+        comparison.missing, comparison.extra = missing, extra

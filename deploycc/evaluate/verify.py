@@ -8,7 +8,7 @@ from deploycc import progress
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.store import Bundle
 from deploycc.errors import InputError
-from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare
+from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare, leave_out_unstable
 from deploycc.evaluate.stages import first_divergence
 from deploycc.files import StrPath
 from deploycc.record import Record
@@ -103,6 +103,9 @@ def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path
         assert frame
         expected = source.detect(frame.pixels)
         results[name] = one = compare(expected, actual, manifest.postprocess, tolerance)
+        if one.unmatched and not tolerance.unmatched_share:
+            near_misses = source.near_misses(frame.pixels, tolerance.score)
+            leave_out_unstable(one, expected, actual, near_misses, manifest.postprocess, tolerance)
         counts = {"matched": one.matched, "unmatched": one.unmatched, "left_out": one.left_out}
         reports.append(ImageReport(file_name=name, expected=len(expected), **counts))
 
