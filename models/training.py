@@ -2,13 +2,17 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 from safetensors.torch import save
 from torch import Tensor, nn
+
+from deploycc.ops import Stage
+from deploycc.ops.base import Op
+from deploycc.ops.torch_op import executed_by
 
 Batch = TypeVar("Batch")
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,6 +48,11 @@ def _muon_step(velocities: Mapping[Tensor, Tensor], rate: float) -> None:
         update = _orthogonalise(weight.grad.lerp(velocity, _MOMENTUM).flatten(1))
         weight.mul_(1 - rate * _WEIGHT_DECAY)
         weight.sub_(update.reshape(weight.shape), alpha=rate * 0.2 * max(update.shape) ** 0.5)
+
+
+def _differentiable(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The operator that ops export as has no gradient, so training calls their PyTorch form, and skips stages."""
+    return [*inputs] if isinstance(op, Stage) else op.reference(*inputs)
 
 
 def save_checkpoint(model: nn.Module, path: Path) -> None:
@@ -95,7 +104,8 @@ def train(
             for module in model.modules():
                 if isinstance(module, nn.BatchNorm2d):
                     module.eval()
-        terms = losses(model, batches(step))
+        with executed_by(_differentiable):
+            terms = losses(model, batches(step))
         loss = torch.stack(list(terms.values())).sum()
         if not loss.isfinite():
             raise FloatingPointError(f"the loss is not finite at step {step}: {dict(terms)}")

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from click.testing import CliRunner
@@ -7,20 +5,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
+from deploycc import builtin
 from deploycc.builtin import maskrcnn_tiny
+from deploycc.ops import Stage
 from models import maskrcnn_tiny as recipe
 from models import training
 
-SHIPPED = Path(maskrcnn_tiny.__file__).parent / recipe.WEIGHTS
-
-
-@pytest.fixture(autouse=True)
-def _restore_torch_state():
-    """The recipe sets the process's thread count and seed."""
-    threads = torch.get_num_threads()
-    with torch.random.fork_rng(devices=[]):
-        yield
-    torch.set_num_threads(threads)
+SHIPPED = builtin.weights_of("maskrcnn-tiny")
 
 
 def test_two_steps_write_a_loadable_checkpoint_and_the_demo_images(tmp_path):
@@ -29,7 +20,7 @@ def test_two_steps_write_a_loadable_checkpoint_and_the_demo_images(tmp_path):
     assert "box AP" in result.output
     assert "mask AP" in result.output
 
-    state = load_file(tmp_path / recipe.WEIGHTS)
+    state = load_file(tmp_path / SHIPPED.name)
     maskrcnn_tiny.build().load_state_dict(state, strict=True)
     assert state["backbone.body.layer1.0.conv1.weight"].dtype == torch.float16
     assert state["roi_heads.box_head.fc6.weight"].dtype == torch.float16
@@ -61,6 +52,17 @@ def test_the_loop_fits_a_model_that_is_not_a_detector(tmp_path):
     assert losses(model, torch.randn(256, 32))["error"] < 0.01
 
 
+def test_gradients_pass_through_stage_markers(tmp_path):
+    model = nn.Linear(1, 1)
+    before = model.bias.item()
+
+    def losses(model, batch):
+        return {"output": Stage(name="output")(model(batch))[0].sum()}
+
+    training.train(model, losses, lambda step: torch.ones(1), 1, tmp_path / "marked")
+    assert model.bias.item() < before
+
+
 def test_weights_beyond_fp16_are_not_saved(tmp_path):
     model = nn.Linear(2, 2)
     nn.init.constant_(model.weight, 1e6)
@@ -70,7 +72,7 @@ def test_weights_beyond_fp16_are_not_saved(tmp_path):
 
 
 def test_the_shipped_weights_segment_held_out_scenes():
-    assert recipe.evaluate(SHIPPED, 12)["mask"][1] > 0.9  # AP50
+    assert recipe.evaluate(SHIPPED, 12)["mask AP50"] > 90
 
 
 @pytest.mark.parametrize("colour", [(0.0, 0.0, 0.0), (0.5, 0.5, 0.5), (1.0, 1.0, 1.0), (0.95, 0.9, 0.0)])
