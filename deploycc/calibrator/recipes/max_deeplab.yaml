@@ -1,0 +1,9 @@
+# How MaX-DeepLab is calibrated unless options say otherwise. mask_rcnn.yaml explains the fields.
+method: percentile
+percentile: 99.999
+min_channels: 16
+keep_last_layers: true
+fp16_headroom: 4
+# In points of PQ.
+max_drop_annotated: 1.0
+max_drop_unannotated: 5.0
