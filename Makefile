@@ -20,3 +20,5 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	find plugins tests/plugins -name '*.cpp' -o -name '*.h' \
+	    | xargs $(BIN)/clang-format --style=file:plugins/.clang-format --dry-run --Werror

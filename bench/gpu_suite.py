@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in 8 minutes and with no network: `python -m bench.gpu_suite`.
+"""Everything that needs a GPU, in 9.5 minutes and with no network: `python -m bench.gpu_suite`.
 
 Each stage runs in a process of its own, since one bad kernel spoils a CUDA context for good. The JSON file is
 rewritten after every stage, and a stage that fails keeps what it had measured.
@@ -21,7 +21,16 @@ from deploycc.errors import DeployccError
 from deploycc.worker import Worker
 
 # The seconds that each stage has. What one leaves unused goes to the next.
-STAGES = {"kernels": 110, "graph": 50, "engine": 130, "timings": 60, "engine_timings": 120}
+STAGES = {
+    "kernels": 110,
+    "cpp_plans": 35,
+    "graph": 35,
+    "engine": 110,
+    "families": 90,
+    "cpp_example": 40,
+    "timings": 45,
+    "engine_timings": 100,
+}
 
 
 def run_stage(name: str, folder: Path, checkpoint: Path | None, toy: bool, progress: Callable[[str], None]) -> None:

@@ -12,6 +12,7 @@ endif()
 project(deploycc VERSION ${version} LANGUAGES CXX)
 
 option(DEPLOYCC_RUNTIME "Build the runtime library, and not only the plugin libraries" ON)
+option(DEPLOYCC_REQUIRE_TENSORRT "Fail, and do not build the rest, if TensorRT's headers are not found" OFF)
 option(DEPLOYCC_TESTS "Build the tests, in a checkout" ${PROJECT_IS_TOP_LEVEL})
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -62,10 +63,11 @@ if(TensorRT_FOUND)
   target_link_libraries(deploycc_register PRIVATE deploycc_plugin)
   target_link_options(deploycc_register PRIVATE LINKER:-z,nodelete)  # TensorRT's registry points into it.
   install(TARGETS deploycc_plugins deploycc_register LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
-elseif(DEPLOYCC_RUNTIME)
-  message(STATUS "No TensorRT headers, so the plugin libraries are not built. Set TENSORRT_ROOT.")
+elseif(DEPLOYCC_REQUIRE_TENSORRT)
+  message(FATAL_ERROR "The plugin libraries need TensorRT's headers, which its Python packages lack. "
+                      "Set TENSORRT_ROOT to the folder of TensorRT's SDK.")
 else()
-  message(FATAL_ERROR "TensorRT's headers were not found. Set TENSORRT_ROOT to the folder of its SDK.")
+  message(STATUS "No TensorRT headers, so the plugin libraries are not built. Set TENSORRT_ROOT.")
 endif()
 
 if(NOT DEPLOYCC_RUNTIME)

@@ -5,18 +5,36 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 
-def test_the_demo_runs_from_the_wheel_alone(tmp_path):
+from tests.plugins.fixtures import build, with_headers  # noqa: F401
+
+
+@pytest.fixture
+def options(tmp_path):
+    """For running Python on the unpacked wheel, away from the checkout."""
     root = Path(__file__).parents[1]
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, root], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert {name.split("/")[0] for name in wheel.namelist() if "dist-info" not in name} == {"deploycc"}
         assert wheel.getinfo("deploycc/builtin/maskrcnn-tiny.safetensors").file_size <= 4_000_000
+        sources = {f"deploycc/cpp/{file.relative_to(root / 'plugins')}" for file in root.glob("plugins/**/*.*")}
+        assert "deploycc/cpp/CMakeLists.txt" in sources and sources <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
     where = subprocess.check_output([sys.executable, "-c", "import deploycc; print(deploycc.__file__)"], **options)
     assert where.startswith(str(tmp_path))
+    return options
 
+
+@pytest.mark.usefixtures("with_headers")
+def test_the_cpp_libraries_build_from_the_wheel_alone(options, tmp_path):
+    subprocess.run([sys.executable, "-m", "deploycc", "build-plugins"], check=True, **options)
+    built = {file.name for file in (tmp_path / "deploycc-cpp/lib").iterdir()}
+    assert built == {"libdeploycc_plugins.so", "libdeploycc_register.so"}
+
+
+def test_the_demo_runs_from_the_wheel_alone(options, tmp_path):
     said = subprocess.check_output([sys.executable, "-m", "deploycc", "demo", "-o", "out"], **options)
     assert said.count("matches the source model") == 2 and "speed-up" in said
     assert "Needs a GPU" in said or "tensorrt fp16" in said

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from deploycc import __version__
-from deploycc.cli import calibrate, check, info, make, predict
+from deploycc.cli import calibrate, check, embed, info, make, predict
 from deploycc.errors import DeployccError
 
 
@@ -50,6 +50,8 @@ for command in (
     check.verify,
     check.eval_,
     check.bench,
+    embed.build_plugins,
+    embed.package,
     info.inspect,
     info.doctor,
 ):

@@ -37,11 +37,13 @@ def export(model: str, output: Path, **settings: Any) -> None:
 @click.command("build-engine")
 @options.bundle
 @options.build
-def build_engine(bundle: Path, precision: EnginePrecision, sm: tuple[int, ...], no_plugins: bool) -> None:
+@click.option("--embed-plugins", is_flag=True, help="Build a separate engine that holds the C++ plugin library.")
+@options.plugin_dir
+def build_engine(bundle: Path, no_plugins: bool, **settings: Any) -> None:
     """Build a TensorRT engine in BUNDLE."""
     from deploycc.engine.build import build_engine
 
-    _announce(build_engine(bundle, precision=precision, sm=sm, plugins=not no_plugins))
+    _announce(build_engine(bundle, plugins=not no_plugins, **settings))
 
 
 def _announce(engine: Path) -> None:
@@ -50,6 +52,11 @@ def _announce(engine: Path) -> None:
 
     record = Bundle.open(engine.parent).manifest.engines[engine.stem]
     click.echo(f"Built {engine} ({engine.stat().st_size / 2**20:.1f} MiB): {describe_engine(record)}.")
+    if record.embeds_plugins:
+        click.echo(
+            "It holds executable code, so a program loads it only if it allows host code, as trtexec does with "
+            "--versionCompatible. deploycc's own runtimes never load it: for them, build without --embed-plugins."
+        )
     if (record.precision, record.library) == ("int8", "tensorrt_rtx"):
         click.echo(
             "This proves that the INT8 graph and its plugins are accepted. It does not prove that the engine computes "

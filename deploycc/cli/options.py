@@ -12,7 +12,7 @@ from deploycc.runtime.backends import BACKENDS
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 PATH = click.Path(path_type=Path)
-_BUILT = ["int8", "fp16", "fp32"]
+BUILT = click.Choice(["int8", "fp16", "fp32"])
 _COUNT = click.IntRange(min=1)
 
 
@@ -49,7 +49,7 @@ export = _together(
     click.option("--labels", type=PATH, help="A text file of class names, one a line."),
 )
 build = _together(
-    click.option("--precision", type=click.Choice(_BUILT), default="fp16", show_default=True),
+    click.option("--precision", type=BUILT, default="fp16", show_default=True),
     click.option(
         "--sm",
         type=int,
@@ -58,11 +58,17 @@ build = _together(
     ),
     click.option("--no-plugins", is_flag=True, help="Build from standard operators only."),
 )
+plugin_dir = click.option(
+    "--plugin-dir",
+    type=PATH,
+    metavar="DIR",
+    help="What `build-plugins` wrote. Without it, the C++ plugin library is built when it is needed.",
+)
 run = _together(
     click.option("--backend", type=click.Choice(BACKENDS), help="[default: the fastest that can run]"),
     click.option(
         "--precision",
-        type=click.Choice([*_BUILT, "int8-tensorrt"]),
+        type=click.Choice([*BUILT.choices, "int8-tensorrt"]),
         help="The last is an INT8 engine's arithmetic, on the CPU.  [default: the fastest engine's; fp32 on the CPU]",
     ),
 )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import get_args
 
@@ -14,6 +15,7 @@ from deploycc.bundle.store import Bundle, describe_file, write_manifest
 from deploycc.bundle.transaction import transaction
 from deploycc.cuda import find_gpu
 from deploycc.engine.libraries import TITLES, builder_environment, choose_builder
+from deploycc.engine.plugin_library import PLUGINS, plugin_library
 from deploycc.errors import InputError
 from deploycc.files import StrPath
 from deploycc.forms.plans import RuntimePlans
@@ -24,19 +26,32 @@ from deploycc.worker import Worker
 
 
 def build_engine(
-    bundle: StrPath, *, precision: EnginePrecision = "fp16", sm: Sequence[int] = (), plugins: bool = True
+    bundle: StrPath,
+    *,
+    precision: EnginePrecision = "fp16",
+    sm: Sequence[int] = (),
+    plugins: bool = True,
+    embed_plugins: bool = False,
+    plugin_dir: StrPath | None = None,
 ) -> Path:
-    """Build an engine for the GPU architectures `sm`, by default all the usual ones. Returns its path."""
+    """Build an engine for the GPU architectures `sm`, by default all the usual ones. Returns its path.
+
+    With `plugin_dir`, which `build_plugins` wrote, the C++ plugin library takes the place of Python's adapter.
+    `embed_plugins` puts that library into the engine, and builds it first if there is no `plugin_dir`.
+    """
+    in_cpp = embed_plugins or plugin_dir is not None
+    if in_cpp and not plugins:
+        raise InputError("An engine without plugins has no use for the plugin library. Leave out --no-plugins.")
     if precision not in get_args(EnginePrecision):
         raise InputError(f"The precision {precision!r} is not supported. Choose int8, fp16 or fp32.")
     path = Bundle.open(bundle).folder
     gpu = find_gpu()
     library = choose_builder(gpu)
     architectures = sorted(set(sm) or {*DEFAULT_ARCHITECTURES, *([gpu.sm] if gpu else [])})
-    name = precision if plugins else f"{precision}-no-plugins"
+    name = precision + "-no-plugins" * (not plugins) + "-embedded" * embed_plugins
     files = {"engine": f"{name}.engine", "onnx": f"{name}.onnx", "kernels": f"{name}.kernels.json"}
 
-    with transaction(path) as folder:
+    with plugin_library(PLUGINS, plugin_dir) if in_cpp else nullcontext() as adapter, transaction(path) as folder:
         opened = Bundle.open(path)  # Again, now that no other command can change it.
         manifest = opened.manifest
         calibration = read_calibration(opened, precision)
@@ -62,6 +77,8 @@ def build_engine(
                 manifest,
                 count,
                 sorted(set(sm)),
+                adapter,
+                embed_plugins,
             )
             version, targets = worker.call("deploycc.engine.builder:build", *job, progress=detail)
 
@@ -77,6 +94,7 @@ def build_engine(
             version=version,
             targets=targets,
             architectures=tuple(architectures),
+            embeds_plugins=embed_plugins,
             **files,
         )
         entries = {

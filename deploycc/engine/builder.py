@@ -12,7 +12,8 @@ from deploycc.bundle.manifest import Manifest
 from deploycc.cuda import find_gpu
 from deploycc.engine.libraries import TITLES, Library, builder_config, import_library
 from deploycc.engine.plugin import register_plugin
-from deploycc.errors import DeployccError
+from deploycc.engine.tensors import input_ranges
+from deploycc.errors import DeployccError, InputError
 
 
 def build(
@@ -22,11 +23,17 @@ def build(
     manifest: Manifest,
     plugins: int,
     sm: Sequence[int],
+    adapter: Path | None = None,
+    embed: bool = False,
+    *,
     progress: Callable[[str], None],
 ) -> tuple[str, str]:
-    """Returns TensorRT's version and the GPUs that it built for."""
+    """Returns TensorRT's version and the GPUs that it built for. `adapter` is the C++ plugin library, if it is used."""
     trt = import_library(library)
-    register_plugin(library)
+    if adapter is None:
+        register_plugin(library)
+    elif not trt.get_plugin_registry().load_library(str(adapter)):
+        raise InputError(f"{TITLES[library]} cannot load {adapter}. Run `deploycc build-plugins` on this machine.")
     log = engine_path.with_suffix(".log")
     G_LOGGER.module_severity, G_LOGGER.colors, G_LOGGER.log_file = G_LOGGER.ERROR, False, str(log)
     try:
@@ -35,25 +42,22 @@ def build(
         found = sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in network)
         if found != plugins:
             raise DeployccError(f"The graph has {plugins} plugin nodes, but {TITLES[library]} parsed {found}.")
-        options = {"profiles": [_profile(manifest)], "progress_monitor": _monitor(trt, progress)}
+        profile = Profile()
+        for name, shapes in input_ranges(manifest).items():
+            profile.add(name, *shapes)
+        options = {"profiles": [profile], "progress_monitor": _monitor(trt, progress)}
         config, targets = builder_config(library, builder, network, sm, find_gpu(), plugins > 0, **options)
+        if embed:
+            config.plugins_to_serialize = [str(adapter)]
         engine_path.write_bytes(EngineBytesFromNetwork((builder, network, parser), config)())
+        if embed and adapter and adapter.read_bytes() not in engine_path.read_bytes():
+            raise DeployccError(f"{TITLES[library]} left the plugin library out. Build without --embed-plugins.")
     except PolygraphyException as error:
         said = [line.strip() for line in log.read_text().splitlines() if line.strip()][:6] or [str(error)]
         raise DeployccError("\n".join([f"{TITLES[library]} cannot build this model:", *said])) from None
     finally:
         log.unlink(missing_ok=True)
     return trt.__version__, targets
-
-
-def _profile(manifest: Manifest) -> Profile:
-    """Tuned for one typical photo, and valid for everything within the bundle's limits."""
-    limits, usual = manifest.limits, manifest.preprocess.typical_canvas()
-    profile = Profile()
-    profile.add("images", (1, 3, *limits.min_canvas), (1, 3, *usual), (limits.max_batch, 3, *limits.max_canvas))
-    for name in manifest.inputs[1:]:
-        profile.add(name, (1, 2), (1, 2), (limits.max_batch, 2))
-    return profile
 
 
 def _monitor(trt: Any, progress: Callable[[str], None]) -> Any:

@@ -29,9 +29,9 @@ deploycc_library(probe MODULE native/probe.cpp)
 target_link_libraries(probe PRIVATE deploycc_plans deploycc)
 
 # Once it is loaded, its soname makes the runtime take it for the module that runs TensorRT-RTX's engines.
-add_library(stand_in MODULE native/stand_in_engine.cpp)
+deploycc_library(stand_in MODULE native/stand_in_engine.cpp)
 target_link_libraries(stand_in PRIVATE deploycc_plans)
-target_link_options(stand_in PRIVATE LINKER:-soname,libdeploycc_tensorrt_rtx.so LINKER:--no-undefined)
+target_link_options(stand_in PRIVATE LINKER:-soname,libdeploycc_tensorrt_rtx.so)
 
 if(TARGET deploycc_example)
   add_library(example MODULE)

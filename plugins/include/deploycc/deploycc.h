@@ -65,6 +65,8 @@ struct ModelOptions {
 class DEPLOYCC_API Model {
 public:
     explicit Model(const std::string& bundle, const ModelOptions& options = {});
+    Model(const Model&) = default;  // Declared so that moving copies too, and no Model is ever empty.
+    Model& operator=(const Model&) = default;
 
     const std::vector<std::string>& classes() const;
     bool has_masks() const;

@@ -174,7 +174,7 @@ private:
                 outlines += each;
             }
         }
-        if (bundle.form == Form::segments) {  // A small segment can vanish when the map is resized.
+        if (bundle.form == Form::segments) {  // A segment that lay wholly in the canvas's padding is dropped.
             const auto vanished = [](const Detection& one) { return !one.mask.width || !one.mask.height; };
             found.erase(std::remove_if(found.begin(), found.end(), vanished), found.end());
         }
@@ -270,8 +270,13 @@ Context::Context(Context&&) noexcept = default;
 Context& Context::operator=(Context&&) noexcept = default;
 Context::~Context() = default;
 
-Detections Context::detect(const Image& image) { return std::move(pipeline_->detect({image})[0]); }
-std::vector<Detections> Context::detect_batch(const std::vector<Image>& images) { return pipeline_->detect(images); }
-Timing Context::timing() const { return pipeline_->timing; }
+Detections Context::detect(const Image& image) { return std::move(detect_batch({image})[0]); }
+
+std::vector<Detections> Context::detect_batch(const std::vector<Image>& images) {
+    if (!pipeline_) fail("This Context was moved from. Use the one that it was moved to.");
+    return pipeline_->detect(images);
+}
+
+Timing Context::timing() const { return pipeline_ ? pipeline_->timing : Timing{}; }
 
 }  // namespace deploycc

@@ -31,15 +31,16 @@ Runner::Runner(const Model::State& model, const ContextOptions& options)
     std::size_t small_bytes = 0, large_bytes = 0;
     std::vector<std::pair<View*, const Buffer*>> homes;
     const auto add = [&](const std::string& name, View view, bool small) {
+        if (largest_.count(name)) return;
         std::size_t& used = small ? small_bytes : large_bytes;
         view.address = std::exchange(used, used + round_up(batch * view.step));
-        const auto [entry, is_new] = largest_.emplace(name, view);
-        if (is_new) homes.emplace_back(&entry->second, small ? &small_ : &large_);
+        homes.emplace_back(&(largest_[name] = view), small ? &small_ : &large_);
     };
     for (const auto& tensor : reshape(*spare_, batch, model.bundle.limits.max_canvas)) {
         const bool small = tensor.name == "count" || tensor.name == "scores" || tensor.name == "labels";
         add(tensor.name, view_of(tensor, batch, 0), small);
     }
+    add("source_sizes", {DType::int32, {2}, 0, 8}, false);  // The resize writes it even if the engine does not read it.
     for (const auto& slot : model.plans.place.outputs) {
         const Shape shape = slot.dims({});
         add(slot.name, {slot.dtype, shape, 0, round_up(shape.bytes(slot.dtype))}, true);

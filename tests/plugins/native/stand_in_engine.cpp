@@ -5,7 +5,7 @@ using namespace deploycc;
 
 extern "C" {
 // Writes a reply of at most 4096 bytes. If it returns false, that is the error.
-DEPLOYCC_API bool (*answer)(const char* request, char* reply);
+DEPLOYCC_API bool (*deploycc_answer)(const char* request, char* reply);
 }
 
 namespace {
@@ -13,7 +13,7 @@ namespace {
 template <class... Parts>
 std::string ask(const Parts&... parts) {
     char reply[4096] = {};
-    if (!answer(text(parts...).c_str(), reply)) fail(reply);
+    if (!deploycc_answer(text(parts...).c_str(), reply)) fail(reply);
     return reply;
 }
 

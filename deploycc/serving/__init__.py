@@ -1,0 +1,1 @@
+"""Hand a bundle's engine to an inference server."""
