@@ -1,11 +1,14 @@
 """Seeded inputs for each op, shared by the GPU suite and the property tests."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PluginOp, Proposals, PyramidRoiAlign
+from deploycc.bundle.manifest import Postprocess
+from deploycc.forms import Form, form_of
+from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PanopticMerge, PluginOp, Proposals, PyramidRoiAlign
 from deploycc.ops.mask_makers import DynamicMasks, GivenMasks, MaskMaker, ProductMasks
 from deploycc.ops.mask_nms import MaskSelection
 
@@ -181,8 +184,38 @@ def mask_nms_case(
         selection=MaskSelection(**selection),
         min_areas=tuple(zip(cells, range(3, 99, 5), strict=False)),
         stride=4,
+        side_multiple=math.gcd(*size),
     )
     return Case(op, [scores, *(tensor.to(dtype) for tensor in inputs), *biases])
+
+
+def panoptic_case(seed: int, *, slots: int, side: int, batch: int = 2, dtype: torch.dtype = torch.float32) -> Case:
+    """Coarse mask logits, whose upsampling is exact in any order."""
+    random = torch.Generator().manual_seed(seed)
+    op = PanopticMerge(things=2, stride=4, class_threshold=0.7, pixel_threshold=0.4, thing_area=4, stuff_area=16)
+    masks = (_blobs(random, batch, slots, (side, side)).clamp(min=-32) * 16).round().permute(0, 2, 3, 1) / 8
+    return Case(op, [(4 * torch.randn(batch, slots, 5, generator=random)).to(dtype), masks.contiguous().to(dtype)])
+
+
+def form_case(seed: int, name: str, *, k: int, count: int, size: tuple[int, int]) -> tuple[Form, dict[str, Any]]:
+    """A form, and one image's outputs for it."""
+    random, canvas = torch.Generator().manual_seed(seed), (-(-size[0] // 32) * 32, -(-size[1] // 32) * 32)
+    extents = {
+        "box_masks": {"mask_size": 28},
+        "map_masks": {"mask_stride": 4},
+        "polygons": {"rays": 7 if k < 9 else 36},
+    }
+    form = form_of(Postprocess(score_threshold=0, max_detections=k, form=name, **extents.get(name, {})))
+    boxes, shapes = random_boxes(random, k, size), torch.rand(form.spec(canvas).shape, generator=random)
+    if name == "polygons":
+        shapes = (boxes[:, None, :2] + shapes * (boxes[:, None, 2:] - boxes[:, None, :2])).clamp(min=0)
+        shapes = shapes.minimum(torch.tensor(size[::-1]) - 1)
+    elif form.boxes_from_masks:
+        logits = _blobs(random, 1, k, form.spec(canvas).shape[-2:])[0]
+        shapes = logits.sigmoid() if name == "map_masks" else ((logits.argmax(0) + 1) * (logits.amax(0) > 0)).int()
+        boxes = torch.tensor([[0.0, 0, canvas[1], canvas[0]]]).repeat(k, 1)
+    outputs = {form.output or "boxes": shapes, "count": torch.tensor([count]).int(), "boxes": boxes}
+    return form, {key: value.numpy() for key, value in outputs.items()}
 
 
 def assert_same(actual: list[Tensor], expected: list[Tensor]) -> None:

@@ -16,7 +16,7 @@ from bench.cpu_targets import measure
 from deploycc import machine
 from deploycc.bundle.manifest import Precision
 from deploycc.calibrator.guard import agreement_truths
-from deploycc.evaluate.accuracy import detect_all, score
+from deploycc.evaluate.accuracy import detect_each, score_detections
 from deploycc.evaluate.annotations import read_annotations
 from deploycc.runtime.images import find_images
 
@@ -58,12 +58,12 @@ def main(checkpoint: Path, train: Path, val: Path, annotations: Path, other: Pat
         for precision in PRECISIONS:
             predictor = deploycc.load(bundle, "onnxruntime", precision)
             truths = read_annotations(annotations, find_images([val]), predictor.classes)
-            found = detect_all(predictor, others, "Detecting")
+            found, manifest = [*detect_each(predictor, others, "Detecting")], predictor.bundle.manifest
             if precision == "fp32":
                 agreed = agreement_truths(others, found)
             scores = (
-                score(truths, detect_all(predictor, [truth.path for truth in truths], "Detecting")),
-                score(agreed, found),
+                score_detections(truths, detect_each(predictor, [t.path for t in truths], "Detecting"), manifest),
+                score_detections(agreed, found, manifest),
             )
             ap, agreement = ({kind: round(values["AP"] or 0, 2) for kind, values in each.items()} for each in scores)
             record(precision, {"ap": ap, "agreement": agreement})

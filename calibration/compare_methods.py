@@ -22,7 +22,7 @@ from deploycc.calibrator.probe import Probe
 from deploycc.calibrator.ranges import choose_range
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.statistics import gather_statistics
-from deploycc.evaluate.accuracy import score
+from deploycc.evaluate.accuracy import score_detections
 from deploycc.evaluate.annotations import read_annotations
 from deploycc.precision.layers import dense_layers
 from deploycc.runtime.images import find_images
@@ -48,11 +48,13 @@ def main(bundle: Path, train: Path, val: Path, annotations: Path, output: Path) 
     }
     truths = read_annotations(annotations, find_images([val]), opened.manifest.classes)
     paths = [truth.path for truth in truths]
-    reference = detect_with(opened, "fp32", Calibration(), paths)
+    reference = [*detect_with(opened, "fp32", Calibration(), paths)]
     agreed, rows = agreement_truths(paths, reference), []
 
     def record(method: str | None, precision: Precision, found: Any) -> None:
-        ap, agreement = ({k: round(v["AP"] or 0, 2) for k, v in score(t, found).items()} for t in (truths, agreed))
+        found = [*found]
+        scores = (score_detections(each, found, opened.manifest) for each in (truths, agreed))
+        ap, agreement = ({kind: round(values["AP"] or 0, 2) for kind, values in each.items()} for each in scores)
         rows.append({"method": method, "precision": precision, "ap": ap, "agreement": agreement})
         click.echo(rows[-1])
 

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import deploycc
 from deploycc.plans.interpreter import Interpreter
-from tests.support.models import toy_model
+from tests.support.models import small_fcos, toy_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -30,9 +31,35 @@ def interpreter():
 
 
 @pytest.fixture(scope="session")
-def tiny_bundle(tmp_path_factory):
-    """The built-in model. Tests must not change it; `bundle_copy` is for that."""
-    return deploycc.export("maskrcnn-tiny", tmp_path_factory.mktemp("tiny") / "bundle")
+def made_once(tmp_path_factory):
+    """`made_once(name, make)` is a folder that `make(folder)` has filled, in whichever test process asked first."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name, make):
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (root / f"{name}.done").exists():
+                shutil.rmtree(root / name, ignore_errors=True)
+                make(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def builtin_bundle(made_once):
+    """The bundle of a built-in model, or of "fcos". Tests must copy one to change it."""
+    return lambda name: made_once(
+        name, lambda folder: deploycc.export(small_fcos() if name == "fcos" else name, folder)
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(builtin_bundle):
+    """Tests must not change it; `bundle_copy` is for that."""
+    return builtin_bundle("maskrcnn-tiny")
 
 
 @pytest.fixture
@@ -41,11 +68,11 @@ def bundle_copy(tiny_bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def toy_bundle(tmp_path_factory):
+def toy_bundle(made_once):
     """The built-in model at a size that Triton's interpreter runs in seconds, with an FP16 engine."""
-    bundle = deploycc.export(toy_model(), tmp_path_factory.mktemp("toy") / "bundle", max_batch=2)
-    deploycc.build_engine(bundle, sm=[86])
-    return bundle
+    return made_once(
+        "toy", lambda folder: deploycc.build_engine(deploycc.export(toy_model(), folder, max_batch=2), sm=[86])
+    )
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import torch
 from bench.gpu.rig import Findings, Rig
 from deploycc.bundle.manifest import Precision
 from deploycc.evaluate.match import TOLERANCES, compare
-from deploycc.ops.paste_masks import paste_masks
+from deploycc.forms import form_of
 from deploycc.ops.resize_pad import resize_pad
 from deploycc.runtime.detections import Detections
 
@@ -29,8 +29,9 @@ def run(rig: Rig) -> Findings:
             images.copy_(busy)
             count, *results = (tensor[0].cpu().numpy() for tensor in replay())
             boxes, scores, labels, masks = (result[: count[0]] for result in results)
-            boxes, windows, crops = paste_masks(boxes, masks, size, original)
-            found = Detections(boxes, scores, labels, windows, crops, original)
+            found = Detections.from_placed(
+                form_of(settings).place(boxes, masks, size, original), scores, labels, original
+            )
             comparison = compare(source.detect(picture), found, settings, tolerance)
             matched, unmatched = matched + comparison.matched, unmatched + comparison.unmatched
         yield precision, {"matched": matched, "unmatched": unmatched}

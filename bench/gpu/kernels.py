@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
-from bench.cases import Case, as_int8, assert_same, box_nms_case, proposals_case, random_boxes, roi_align_case
+from bench import cases
+from bench.cases import Case, as_int8, assert_same, box_nms_case, form_case, proposals_case, roi_align_case
 from bench.gpu.rig import Findings, Rig, plan_for
-from deploycc.ops.paste_masks import paste_masks, paste_parameters, paste_plan, place_plan, split_crops
+from deploycc.bundle.manifest import Form, Resampler
+from deploycc.forms.plans import place_by_plans
 from deploycc.ops.resize_pad import resize_pad, resize_parameters, resize_plan
+from deploycc.plans.schema import Plan
+from deploycc.runtime.detections import Detections
 
 
 def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
@@ -23,7 +27,25 @@ def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
     yield "roi_align/int8", as_int8(pool())
     yield "proposals/fp16", rpn(dtype=torch.float16)
     yield "box_nms/fp16", nms(dtype=torch.float16)
+    grids, cells, chosen = ((2,), (8, 8), {"pre_nms_top_k": 4}) if toy else ((40, 36, 24, 16, 12), (200, 336), {})
+    masks = partial(
+        cases.mask_nms_case, 0, grids=grids, size=cells, classes=classes, share=0.3 if toy else 0.002, **chosen
+    )
+    yield "mask_nms/dynamic fp16", masks("dynamic", channels=channels, dtype=torch.float16)
+    yield "top_k", cases.top_k_case(0, lengths=(30, 5) if toy else (1344000, 336000, 84000, 21840, 77), k=k)
+    yield "class_nms", cases.class_nms_case(0, rows=5 * rois, classes=classes, share=0.3 if toy else 0.01)
+    yield (
+        "panoptic_merge/fp16",
+        cases.panoptic_case(0, slots=4 if toy else 128, side=3 if toy else 161, dtype=torch.float16),
+    )
     if not toy:
+        yield "mask_nms/levels fp16", masks("levels", channels=channels, dtype=torch.float16)
+        yield "mask_nms/levels fp32", masks("levels", size=(50, 83))
+        yield "mask_nms/product linear", masks("product", method="linear")
+        yield "mask_nms/given greedy", masks("given", grids=(20, 10), classes=2, share=0.9, method="greedy")
+        yield "mask_nms/empty", masks("dynamic", share=0)
+        yield "top_k/ties", cases.top_k_case(0, lengths=(200_000,), k=6000, distinct=3)
+        yield "panoptic_merge/fp32", cases.panoptic_case(0, slots=128, side=65)
         yield "roi_align/fp32", pool(rois=100, size=(14, 14))
         yield "roi_align/int8 to fp16", as_int8(pool(rois=100, size=(14, 14)), None)
         yield "roi_align/adaptive", pool(rois=100, channels=20, samples=0, aligned=True)
@@ -47,36 +69,41 @@ def _check_op(rig: Rig, case: Case) -> None:
             assert all(map(torch.equal, rig.launch(plan, inputs, variant), first)), "results vary between runs"
 
 
-def _check_resize(rig: Rig) -> None:
+def _check_resize(rig: Rig, resampler: Resampler) -> None:
     image, size, canvas = (
         (rig.pictures()[0], (9, 12), (16, 16)) if rig.toy else (rig.wide_picture(), (799, 1333), (800, 1344))
     )
     rows = torch.from_numpy(image).flatten(1).to(rig.device)
-    resized = rig.launch(resize_plan(), [rows], dirty=True, **resize_parameters(image, size, canvas))
-    torch.testing.assert_close(resized[0].cpu(), torch.from_numpy(resize_pad(image, size, canvas)), rtol=0, atol=0.05)
+    resized = rig.launch(resize_plan(resampler), [rows], dirty=True, **resize_parameters(image, size, canvas))
+    expected = torch.from_numpy(resize_pad(image, size, canvas, resampler))
+    torch.testing.assert_close(resized[0].cpu(), expected, rtol=0, atol=0.05)
     assert resized[1].tolist() == [*size]
 
 
-def _check_paste(rig: Rig) -> None:
+def _check_paste(rig: Rig, name: str) -> None:
     size, source, count, k = ((20, 30), (25, 40), 2, 3) if rig.toy else ((555, 1333), (1000, 2400), 70, 100)
-    random = torch.Generator().manual_seed(0)
-    boxes, masks = random_boxes(random, k, size), torch.rand(k, 28, 28, generator=random)
-    expected = paste_masks(boxes[:count].numpy(), masks[:count].numpy(), size, source)
-    sizes = paste_parameters(size, source)
-    counted = torch.tensor([count], dtype=torch.int32, device=rig.device)
-    placed, windows, offsets = rig.launch(place_plan(k, 28), [counted, boxes.to(rig.device)], dirty=True, **sizes)
-    sizes |= {"count": count, "crop_bytes": int(offsets[-1])}
-    (packed,) = rig.launch(paste_plan(k, 28), [masks.to(rig.device), placed, offsets], dirty=True, **sizes)
-    assert_same([placed[:count], windows[:count]], [*map(torch.from_numpy, expected[:2])])
-    crops = split_crops(packed.cpu().numpy(), expected[1], offsets.cpu().numpy())
-    wrong = sum(np.count_nonzero(a != b) for a, b in zip(crops, expected[2], strict=True))
-    assert wrong <= 1e-5 * len(packed), f"{wrong} pixels differ"
+    form, outputs = form_case(0, name, k=k, count=count, size=size)
+
+    def launch(plan: Plan, inputs: list[Any], **sizes: int) -> list[Any]:
+        tensors = [torch.from_numpy(array).to(rig.device) for array in inputs]
+        return [tensor.cpu().numpy() for tensor in rig.launch(plan, tensors, dirty=True, **sizes)]
+
+    ways = (
+        place_by_plans(launch, form, outputs, size, source),
+        form.place(outputs["boxes"][:count], outputs[form.output or "boxes"], size, source),
+    )
+    actual, expected = (Detections.from_placed(placed, np.ones(k), np.ones(k), source) for placed in ways)
+    np.testing.assert_allclose(actual.boxes, expected.boxes, rtol=1e-5, atol=form.boxes_from_masks + 2e-4)
+    if actual.masks is not None:
+        wrong = np.count_nonzero(actual.masks != expected.masks)
+        assert wrong <= 1e-5 * sum(crop.size for crop in expected.crops), f"{wrong} pixels differ"
 
 
 def run(rig: Rig) -> Findings:
     """One wrong kernel does not hide the state of the others."""
     checks: dict[str, Callable[[], Any]] = {name: partial(_check_op, rig, case) for name, case in _cases(rig.toy)}
-    checks |= {"resize_pad": partial(_check_resize, rig), "paste_masks": partial(_check_paste, rig)}
+    checks |= {f"resize_pad/{name}": partial(_check_resize, rig, name) for name in get_args(Resampler)}
+    checks |= {f"paste/{name}": partial(_check_paste, rig, name) for name in get_args(Form)}
     failed = []
     for name, check in checks.items():
         try:

@@ -13,13 +13,14 @@ from torchvision.models.detection.rpn import concat_box_prediction_layers
 
 from bench.gpu.rig import Findings, Rig, plan_for
 from deploycc.evaluate.bench import interleave
+from deploycc.forms import form_of
+from deploycc.forms.plans import paste_parameters, paste_plan, place_plan
 from deploycc.ops import Op, PluginOp
-from deploycc.ops.paste_masks import paste_parameters, paste_plan, place_plan
 from deploycc.ops.resize_pad import resize_parameters, resize_plan
 from deploycc.ops.torch_op import executed_by
 
 
-def _race(rig: Rig, ours: Callable[[], Any], **peers: Callable[[], Any]) -> dict[str, float]:
+def race(rig: Rig, ours: Callable[[], Any], **peers: Callable[[], Any]) -> dict[str, float]:
     """Median milliseconds. Ours is replayed as a graph, as in an engine; the peers cannot be captured."""
     repeats = 1 if rig.toy else 10  # Spreads the cost of waiting for the GPU.
 
@@ -47,8 +48,8 @@ def run(rig: Rig) -> Findings:
 
     parameters: dict[str, Any] = resize_parameters(picture, size, preprocess.canvas(size))
     resize = partial(rig.launch, resize_plan(), [pixels.flatten(1)], 0, **parameters)
-    yield "resize_pad", _race(rig, resize, torchvision=lambda: model.transform(floats))
-    images, sizes = (tensor[None] for tensor in resize())
+    yield "resize_pad", race(rig, resize, torchvision=lambda: model.transform(floats))
+    images, sizes, _ = (tensor[None] for tensor in resize())
 
     calls: list[tuple[PluginOp, Sequence[Tensor]]] = []
 
@@ -88,16 +89,16 @@ def run(rig: Rig) -> Findings:
             for at, x in enumerate(inputs)
         ]
         ours = partial(rig.launch, plan_for(op, halves), halves, int(name == "box_roi_align"))
-        yield name, _race(rig, ours, torchvision=partial(peer, *inputs))
+        yield name, race(rig, ours, torchvision=partial(peer, *inputs))
 
-    shape = masks.shape[1:3]
+    form = form_of(source.postprocess())
     pasting: dict[str, Any] = paste_parameters(size, original)
-    place = partial(rig.launch, place_plan(*shape), [count[0], boxes[0]], 0, **pasting)
-    placed, _, offsets = place()
+    place = partial(rig.launch, place_plan(form), [count[0], boxes[0]], 0, **pasting)
+    placed, windows, offsets = place()
     pasting |= {"count": found, "crop_bytes": int(offsets[-1])}
-    paste = partial(rig.launch, paste_plan(*shape), [masks[0], placed, offsets], 0, **pasting)
+    paste = partial(rig.launch, paste_plan(form), [masks[0], placed, windows, offsets], 0, **pasting)
     theirs = partial(paste_masks_in_image, masks[0, :found, None], placed[:found], original)
-    yield "paste_masks", _race(rig, lambda: (place(), paste()), torchvision=theirs)
+    yield "paste_masks", race(rig, lambda: (place(), paste()), torchvision=theirs)
 
     def autocast() -> Any:
         with torch.autocast(rig.device, torch.float16):
@@ -108,5 +109,5 @@ def run(rig: Rig) -> Findings:
 
     yield (
         "whole_model_on_device",
-        _race(rig, ours_in_full, eager_fp32=lambda: model(floats), eager_fp16=autocast),
+        race(rig, ours_in_full, eager_fp32=lambda: model(floats), eager_fp16=autocast),
     )

@@ -5,7 +5,7 @@ from html import escape
 from typing import Literal
 
 from deploycc.bundle.calibration import Target
-from deploycc.calibrator.guard import Ap
+from deploycc.calibrator.guard import METRICS, Ap
 from deploycc.record import Record
 
 TITLES: dict[Target, str] = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime"}
@@ -35,6 +35,7 @@ class Report(Record):
     images: int
     held_out: int
     annotated: bool
+    metrics: tuple[str, ...]  # The fields of `Ap` that were measured.
     max_drop: float
     rows: tuple[Row, ...]  # FP32 first.
     layers: tuple[Layer, ...]  # In the order in which they run.
@@ -46,19 +47,18 @@ class Report(Record):
             return f"{start} Accuracy was NOT measured: the guard is off."
         if self.rows[0].ap is None:
             return f"{start} Accuracy was NOT measured: the {self.held_out} held-out images have nothing in {against}."
-        return (
-            f"{start} AP on {self.held_out} held-out images, against {against}; mask AP may drop by {self.max_drop:g}."
-        )
+        limit = f"{METRICS[self.metrics[-1]]} may drop by {self.max_drop:g}"
+        return f"{start} Accuracy on {self.held_out} held-out images, against {against}; {limit}."
 
     def accuracy_table(self) -> list[list[str]]:
-        table, reference = (
-            [["Precision", "Box AP", "Mask AP", "Mask AP drop", "Multiply-adds in INT8"]],
-            self.rows[0].ap,
-        )
+        titles = [METRICS[name][0].upper() + METRICS[name][1:] for name in self.metrics]
+        table, reference = [["Precision", *titles, f"{titles[-1]} drop", "Multiply-adds in INT8"]], self.rows[0].ap
         for row in self.rows:
-            scores = [row.ap.box, row.ap.mask, reference.mask - row.ap.mask] if row.ap and reference else []
+            scores = []
+            if row.ap and reference:
+                scores = [*(getattr(row.ap, name) for name in self.metrics), reference.held - row.ap.held]
             share = "" if row.int8_share is None else f"{row.int8_share:.1%}"
-            table.append([row.title, *([f"{value:.1f}" for value in scores] or [""] * 3), share])
+            table.append([row.title, *([f"{value:.1f}" for value in scores] or [""] * (len(titles) + 1)), share])
         return table
 
     def kept(self) -> list[tuple[Layer, Target, Placement]]:

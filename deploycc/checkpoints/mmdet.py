@@ -123,7 +123,7 @@ def read_towers(head: Section, state: State) -> Towers:
         bias="head.cls_convs.0.conv.bias" in state,
     )
     head.agree(stacked_convs=towers.depth, feat_channels=towers.width, seg_feat_channels=towers.width)
-    head.ignore("in_channels", "conv_bias")
+    head.ignore("in_channels", "conv_bias", "test_cfg")  # Building the model overwrites the last with its own.
     return towers
 
 

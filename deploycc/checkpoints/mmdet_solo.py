@@ -119,8 +119,6 @@ def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
                 _check_mask_feature(head, "mask_feature_head", towers.groups)
             _check_mask_feature(model, "mask_feat_head", towers.groups)
             selection = _selection(model)
-        if given.preprocess.pad_multiple % 32 and any(side % 32 for side in given.preprocess.fixed_size or [1]):
-            raise InputError("SOLO needs images padded to a multiple of 32, and the config has no such step. Add it.")
 
         sizes = {}
         if variant == "v2":

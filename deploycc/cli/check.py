@@ -108,7 +108,7 @@ def show_timings(report: Report) -> None:
         click.echo(f"{skipped.backend} was not timed. {skipped.reason}")
 
 
-@click.command("eval", short_help="Measure COCO AP against annotations.")
+@click.command("eval", short_help="Measure COCO AP or PQ against annotations.")
 @options.bundle
 @click.option("--images", type=options.PATH, required=True, metavar="DIR")
 @click.option("--annotations", type=options.PATH, required=True, help="A COCO JSON file.")
@@ -124,7 +124,7 @@ def eval_(
     weights: Path | None,
     **run: Any,
 ) -> None:
-    """Measure BUNDLE's COCO AP on the images that the annotations list."""
+    """Measure BUNDLE's COCO AP, or a panoptic model's PQ, on the images that the annotations list."""
     from deploycc.evaluate.accuracy import evaluate_coco
 
     report = evaluate_coco(

@@ -23,6 +23,12 @@ _SHOWN_SCORE = 0.5
 @options.bundle
 @click.argument("images", metavar="IMAGE|DIR...", nargs=-1, required=True, type=options.PATH)
 @options.json_file
+@click.option(
+    "--panoptic",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Write COCO panoptic JSON to this file, and PNGs into a folder of the same name.  "
+    "[default for a panoptic model: beside --json, as NAME.panoptic.json]",
+)
 @click.option("--overlay", type=options.PATH, metavar="DIR", help="Draw the detections into pictures here.")
 @click.option(
     "--show-score",
@@ -37,6 +43,7 @@ def predict(
     bundle: Path,
     images: tuple[Path, ...],
     json_file: Path | None,
+    panoptic: Path | None,
     overlay: Path | None,
     show_score: float,
     backend: str | None,
@@ -49,7 +56,7 @@ def predict(
     from deploycc.runtime.predictor import load
 
     files, model = find_images(images), options.torch_source(bundle, backend, source, weights)
-    predict_files(load(bundle, backend, precision, source=model), files, json_file, overlay, show_score)
+    predict_files(load(bundle, backend, precision, source=model), files, json_file, overlay, show_score, panoptic)
 
 
 def predict_files(
@@ -58,17 +65,26 @@ def predict_files(
     json_file: Path | None,
     overlay: Path | None,
     show_score: float = _SHOWN_SCORE,
+    panoptic: Path | None = None,
 ) -> None:
     """An image that cannot be used is named and skipped, and the command fails once the rest are done."""
     from deploycc.files import replacing
     from deploycc.runtime.coco import results_file
     from deploycc.runtime.images import OVERLAY_SUFFIX
     from deploycc.runtime.overlay import draw_overlay
+    from deploycc.runtime.panoptic import panoptic_file
 
+    things = predictor.bundle.manifest.postprocess.things
+    if things is None and panoptic:
+        raise InputError("--panoptic is for a panoptic model, and this one finds instances. Use --json.")
+    if things is not None and json_file and json_file.suffix:  # /dev/stdout has nothing beside it.
+        panoptic = panoptic or json_file.with_suffix(".panoptic.json")
     click.echo(f"Predicting with {predictor}")
     problems: list[InputError] = []
     with ExitStack() as stack:
-        add = stack.enter_context(results_file(json_file, files)) if json_file else None
+        writers = [stack.enter_context(results_file(json_file, files))] if json_file else []
+        if panoptic and things is not None:
+            writers.append(stack.enter_context(panoptic_file(panoptic, files, predictor.classes, things)))
         for name, (frame, found) in zip(files, predictor.stream([*files.values()]), strict=True):
             if isinstance(found, InputError):
                 problems.append(found)
@@ -77,7 +93,7 @@ def predict_files(
             shown = Counter(predictor.classes[label] for label in found.labels[found.scores >= show_score])
             summary = ", ".join(f"{count} {label}" for label, count in shown.most_common()) or "none"
             click.echo(f"{click.format_filename(name)}: {len(found)} detections; from {show_score} up: {summary}")
-            if add:
+            for add in writers:
                 add(name, found)
             if overlay:
                 inside = "/".join("_" if part in ("/", "..") else part for part in PurePath(name).parts)
@@ -85,7 +101,7 @@ def predict_files(
                     draw_overlay(frame.pixels, found, predictor.classes, show_score).save(file, "PNG", compress_level=1)
         if len(problems) == len(files):  # Nothing to report, so earlier results stay as they are.
             raise InputError("\n".join(map(str, problems)))
-    for written in filter(None, (json_file, overlay)):
+    for written in filter(None, (json_file, panoptic, overlay)):
         click.echo(f"Wrote {written}")
     if problems:
         raise InputError("\n".join([f"{len(problems)} of {len(files)} images were skipped.", *map(str, problems)]))

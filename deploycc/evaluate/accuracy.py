@@ -1,27 +1,31 @@
-"""COCO average precision, computed by pycocotools."""
+"""COCO average precision, computed by pycocotools, and panoptic quality."""
 
 import copy
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from deploycc import progress
-from deploycc.bundle.manifest import Precision
+from deploycc.bundle.manifest import Manifest, Precision
 from deploycc.bundle.store import Bundle
 from deploycc.errors import InputError
 from deploycc.evaluate.annotations import Truth, read_annotations
+from deploycc.evaluate.panoptic import PanopticTruth, read_panoptic
+from deploycc.evaluate.panoptic_quality import PanopticQuality, Segmentation
 from deploycc.files import StrPath
 from deploycc.record import Record
 from deploycc.runtime.coco import records
+from deploycc.runtime.detections import Detections
 from deploycc.runtime.images import find_images
 from deploycc.runtime.predictor import Predictor, load
 
 Records = list[dict[str, Any]]
+Truths = Sequence[Truth] | Sequence[PanopticTruth]
 Scores = dict[str, dict[str, float | None]]
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 _METRICS = ("AP", "AP50", "AP75", "APs", "APm", "APl")
@@ -33,13 +37,14 @@ class Accuracy(Record):
     backend: str
     precision: Precision
     images: int
-    bbox: dict[str, float | None]
+    bbox: dict[str, float | None] | None = None
     segm: dict[str, float | None] | None = None
     keypoints: dict[str, float | None] | None = None
+    panoptic: dict[str, float | None] | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.backend} {self.precision}, on {self.images} images:"]
-        for kind in _FIELDS:
+        for kind in (*_FIELDS, "panoptic"):
             if scores := getattr(self, kind):
                 shown = (f"{name} {value:5.1f}" for name, value in scores.items() if value is not None)
                 lines.append(f"{kind:9}  {'  '.join(shown)}")
@@ -55,28 +60,44 @@ def evaluate_coco(
     precision: Precision | None = None,
     source: Any = None,
 ) -> Accuracy:
-    """The bundle's COCO AP on the images that `annotations` lists."""
-    files = find_images(images)
-    manifest = Bundle.open(bundle).manifest
-    truths = read_annotations(annotations, files, manifest.classes, manifest.first_label)
+    """The bundle's COCO AP, or for a panoptic model its PQ, on the images that `annotations` lists."""
+    truths = read_truths(annotations, find_images(images), Bundle.open(bundle).manifest)
     if not has_objects(truths):
-        raise InputError(f"{annotations} has no objects, so there is no AP to measure. Give annotations with some.")
+        raise InputError(f"{annotations} has no objects, so there is nothing to measure. Give annotations with some.")
     predictor = load(bundle, backend, precision, source=source)
-    found = detect_all(predictor, [truth.path for truth in truths], f"Evaluating {predictor}", [t.size for t in truths])
-    return Accuracy(
-        backend=predictor.backend, precision=predictor.precision, images=len(truths), **score(truths, found)
+    found = detect_each(predictor, [t.path for t in truths], f"Evaluating {predictor}", [t.size for t in truths])
+    scores = score_detections(truths, found, predictor.bundle.manifest)
+    return Accuracy(backend=predictor.backend, precision=predictor.precision, images=len(truths), **scores)
+
+
+def read_truths(path: StrPath, files: dict[str, Path], manifest: Manifest, *, partial: bool = False) -> Truths:
+    if manifest.postprocess.form == "segments":
+        return read_panoptic(path, files, manifest.classes, partial=partial)
+    return read_annotations(path, files, manifest.classes, manifest.first_label, partial=partial)
+
+
+def score_detections(truths: Truths, found: Iterable[Detections], manifest: Manifest) -> Scores:
+    """Only AP needs every image's results at once, and it holds them as compact records."""
+    if manifest.postprocess.things is None:
+        scores = score(cast(Sequence[Truth], truths), [[*records(each, "", 0)] for each in found])
+        return {kind: each for kind, each in scores.items() if kind == "bbox" or manifest.postprocess.form != "boxes"}
+    quality = PanopticQuality(range(1, manifest.postprocess.things + 1))
+    for truth, each in zip(cast(Sequence[PanopticTruth], truths), found, strict=True):
+        quality.add(truth.read(), Segmentation(each.segments, each.labels))
+    return {"panoptic": {**quality.figures()}}
+
+
+def has_objects(truths: Truths) -> bool:
+    return any(
+        not all(item["iscrowd"] for item in truth.objects) if isinstance(truth, Truth) else len(truth.labels)
+        for truth in truths
     )
 
 
-def has_objects(truths: Sequence[Truth]) -> bool:
-    return any(not item["iscrowd"] for truth in truths for item in truth.objects)
-
-
-def detect_all(
+def detect_each(
     predictor: Predictor, paths: list[Path], title: str, sizes: Sequence[tuple[int, int]] | None = None
-) -> list[Records]:
-    """Each image's detections as COCO records. `sizes` are those that the annotations give."""
-    results = []
+) -> Iterator[Detections]:
+    """`sizes` are those that the annotations give."""
     for at, (_, found) in enumerate(progress.track(predictor.stream(paths), title, len(paths))):
         if isinstance(found, InputError):
             raise found
@@ -85,8 +106,7 @@ def detect_all(
             raise InputError(
                 f"{paths[at]} is {real} when upright, but is annotated as {annotated}. Correct one of them."
             )
-        results.append([*records(found, paths[at].name, at)])
-    return results
+        yield found
 
 
 def score(truths: Sequence[Truth], found: Sequence[Records]) -> Scores:

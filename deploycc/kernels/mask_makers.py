@@ -45,6 +45,7 @@ def soft_masks(
     image: tl.tensor,
     number: tl.tensor,  # [masks]; a negative one gives zeros
     pixel: tl.tensor,  # [pixels], numbered by row and column; one past the end gives zeros
+    pixels: tl.tensor,
     N: tl.constexpr,
     KIND: tl.constexpr,
     ENDS: tl.constexpr,  # Product: each level's S. Dynamic: where the masks of each of `maps` end.
@@ -53,7 +54,7 @@ def soft_masks(
     BIASED: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    first, pixels = image * CHANNELS, heights[0] * widths[0]
+    first = image * CHANNELS
     if KIND == GIVEN:
         soft = _planes(maps[0], first, number, pixel, pixels).to(tl.float32)
     elif KIND == PRODUCT:

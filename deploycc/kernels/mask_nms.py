@@ -71,9 +71,11 @@ def measure_masks(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_MASKS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,  # It divides the number of pixels.
 ) -> None:
     WORDS: tl.constexpr = BLOCK_PIXELS // 32
-    image, words = tl.program_id(2), tl.cdiv(heights[0] * widths[0], 32)
+    image, pixels = tl.program_id(2), heights[0] * widths[0] // ALIGNMENT * ALIGNMENT
+    words = tl.cdiv(pixels, 32)
     pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
     word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)[None, :]
     y, x = (pixel // widths[0])[None, :], (pixel % widths[0])[None, :]
@@ -91,6 +93,7 @@ def measure_masks(
             image,
             number,
             pixel,
+            pixels,
             N,
             KIND,
             ENDS,
@@ -170,7 +173,7 @@ def rank_candidates(
         key, rank, top = rank_block(candidates + image * capacity, start, total, TOP, BLOCK)
         tl.store(ranked + image * TOP + rank, key_index(key), top)
         tl.store(keys + image * TOP + rank, pack_key(key_score(key), rank), top)
-        tl.store(largest + image * TOP + rank, 0.0, top)
+        tl.store(largest + image * TOP + rank, 0, top)
         start += tl.num_programs(0) * BLOCK
 
 
@@ -183,7 +186,7 @@ def mask_overlaps(
     ranked: tl.tensor,
     alive: tl.tensor,
     overlaps: tl.tensor,  # [B, TOP, TOP]: [j, i] is the IoU of j with a better i. If GREEDY, the matrix of `sweep`.
-    largest: tl.tensor,  # [B, TOP]: the largest in each row
+    largest: tl.tensor,  # [B, TOP]: the bits of each row's largest, which order as integers do
     N: tl.constexpr,
     CLASSES: tl.constexpr,
     TOP: tl.constexpr,
@@ -222,7 +225,7 @@ def mask_overlaps(
             tl.store(overlaps + (image * tl.num_programs(1) + group) * TOP + row, beaten)
         else:
             tl.store(overlaps + (image * TOP + row).to(tl.int64) * TOP + better, iou, better < row)
-            tl.atomic_max(largest + image * TOP + row, tl.max(iou, 0), sem="relaxed")
+            tl.atomic_max(largest + image * TOP + row, tl.max(iou.to(tl.int32, bitcast=True), 0), sem="relaxed")
 
 
 @triton.jit
@@ -244,7 +247,7 @@ def decay_scores(
     if row < total:
         better = tl.arange(0, BLOCK)
         iou = tl.load(overlaps + (image * TOP + row).to(tl.int64) * TOP + better, better < row, 0.0)
-        own = tl.load(largest + image * TOP + better, better < row, 0.0)
+        own = tl.load(largest + image * TOP + better, better < row, 0).to(tl.float32, bitcast=True)
         if LINEAR:
             decay = tl.min(tl.where(own < 1, tl.div_rn(1 - iou, 1 - own), 1.0), 0)
         else:
@@ -309,9 +312,11 @@ def write_masks(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_MASKS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,  # It divides the number of pixels.
 ) -> None:
     image, row = tl.program_id(2), tl.program_id(1) * BLOCK_MASKS + tl.arange(0, BLOCK_MASKS)
-    pixel, pixels = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS), heights[0] * widths[0]
+    pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    pixels = heights[0] * widths[0] // ALIGNMENT * ALIGNMENT
     number = tl.load(winners + image * K + row, row < K, -1)
     soft = soft_masks(
         maps,
@@ -321,6 +326,7 @@ def write_masks(
         image,
         number,
         pixel,
+        pixels,
         N,
         KIND,
         ENDS,

@@ -30,9 +30,9 @@ class LevelOutputs(NamedTuple):
     rays: Tensor | None = None  # [B, rays, h, w]: their lengths, in pixels
 
 
-def ray_directions(rays: int) -> Tensor:
+def ray_directions(rays: int, device: torch.device | None = None) -> Tensor:
     """[rays, 2] unit vectors as x, y. Ray 0 points down the image, and a quarter of the way round points right."""
-    angles = torch.arange(rays) * (360 / rays) / 180 * math.pi
+    angles = torch.arange(rays, device=device) * (360 / rays) / 180 * math.pi
     return torch.stack([angles.sin(), angles.cos()], 1)
 
 
@@ -105,7 +105,7 @@ class PointDecoding(Record):
 
         def polygons(rows: Tensor, centres: Tensor) -> Tensor:
             lengths = _rows(torch.cat([by_location(lv.rays) for lv in levels if lv.rays is not None], 1), rows)
-            return clip(lengths[..., None] * ray_directions(lengths.shape[2]).to(rows.device) + centres[:, :, None])
+            return clip(lengths[..., None] * ray_directions(lengths.shape[2], rows.device) + centres[:, :, None])
 
         if self.polygon_bounds:
             vertices = polygons(where, points)

@@ -5,10 +5,10 @@ level, row and column. A head returns what masks are made from, and `MaskNms` ma
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from deploycc.bundle.manifest import Preprocess
@@ -22,6 +22,7 @@ from deploycc.record import Record
 
 Levels = tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt, PositiveInt]
 MASK_STRIDE = 4
+PAD_MULTIPLE = 32  # The heads take each level to be exactly half the size of the one before.
 
 
 class SoloSettings(Record):
@@ -38,6 +39,13 @@ class SoloSettings(Record):
     feature_width: PositiveInt = 128  # SOLOv2 only: of the layers that make the mask feature,
     kernel_size: PositiveInt = 256  # and of that feature itself.
     selection: MaskSelection = MaskSelection()
+
+    @model_validator(mode="after")
+    def _whole_levels(self) -> Self:
+        sides = self.preprocess.largest_canvas() if self.preprocess.fixed_size else (self.preprocess.pad_multiple,)
+        if any(side % PAD_MULTIPLE for side in sides):
+            raise ValueError(f"SOLO needs images that are padded to a multiple of {PAD_MULTIPLE}")
+        return self
 
 
 def _head_inputs(pyramid: Sequence[Tensor]) -> list[Tensor]:
@@ -189,5 +197,6 @@ class Solo(nn.Module):
             selection=settings.selection,
             min_areas=tuple(zip((grid * grid for grid in settings.grids), settings.min_areas, strict=True)),
             stride=MASK_STRIDE,
+            side_multiple=PAD_MULTIPLE // MASK_STRIDE,
         )
         return tuple(nms(scores, *ingredients))

@@ -10,6 +10,7 @@ from deploycc.ops.box_nms import BoxNms
 from deploycc.ops.class_nms import ClassNms
 from deploycc.ops.markers import DropPadding, Marker, RestorePadding, Stage
 from deploycc.ops.mask_nms import MaskNms
+from deploycc.ops.panoptic_merge import PanopticMerge
 from deploycc.ops.proposals import Proposals
 from deploycc.ops.roi_align import PyramidRoiAlign
 from deploycc.ops.top_k import LevelTopK
@@ -23,6 +24,7 @@ __all__ = [
     "Marker",
     "MaskNms",
     "Op",
+    "PanopticMerge",
     "PluginOp",
     "Proposals",
     "PyramidRoiAlign",

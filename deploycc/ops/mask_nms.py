@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -53,6 +54,7 @@ class MaskNms(PluginOp):
     # Runs of (how many masks, an area): a candidate's binary mask must have more pixels than that. By default, any.
     min_areas: tuple[tuple[PositiveInt, NonNegativeInt], ...] = ()
     stride: PositiveInt = 1
+    side_multiple: PositiveInt = 1  # A promise that h and w are multiples of this, which allows wide loads.
 
     @property
     def starts_half(self) -> bool:
@@ -193,7 +195,7 @@ class MaskNms(PluginOp):
         height, width = self.maker.sized_like(ingredients).shape[2:]
         top, k, words = chosen.pre_nms_top_k, chosen.max_detections, ceil_div(height * width, 32)
         greedy, maker = chosen.method == "greedy", self.maker.kernel_arguments(ingredients)
-        tile = {"BLOCK_MASKS": 32, "BLOCK_PIXELS": 256}
+        tile = {"BLOCK_MASKS": 32, "BLOCK_PIXELS": 128, "ALIGNMENT": math.gcd(self.side_multiple**2, 16)}
         tiles = ceil_div(height * width, tile["BLOCK_PIXELS"])
 
         wanted, listed = plan.scratch("int32", batch, n), plan.scratch("int32", batch, n + 1)
@@ -209,7 +211,7 @@ class MaskNms(PluginOp):
         overlaps = (
             plan.scratch("int32", batch, ceil_div(top, 32), top) if greedy else plan.scratch("float32", batch, top, top)
         )
-        largest = plan.scratch("float32", batch, top)
+        largest = plan.scratch("int32", batch, top)
         sweep = suppression.Sweep(plan, batch, 1, top)
         winners = plan.scratch("int32", batch, k)
         pairs = {"N": n, "CLASSES": classes}
@@ -272,6 +274,7 @@ class MaskNms(PluginOp):
         plan.launch(
             f"{_KERNELS}:mask_overlaps",
             (top, ceil_div(top, 32), batch),
+            warps=8,
             bits=bits,
             words=words,
             width=width,
@@ -284,7 +287,7 @@ class MaskNms(PluginOp):
             TOP=top,
             GREEDY=greedy,
             IOU_THRESHOLD=suppression.fp32_threshold(chosen.iou_threshold),
-            BLOCK_WORDS=128,
+            BLOCK_WORDS=64,
         )
         if greedy:
             sweep.launch(keys, alive, overlaps)

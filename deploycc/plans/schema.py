@@ -85,7 +85,7 @@ class Kernel(Record):
     source: str  # module:function. Only the compiler and the interpreter use it, on plans they just made.
     # Triton types by parameter, a list for a tuple. A ":16" suffix promises 16-byte alignment.
     signature: dict[str, str | tuple[str, ...]]
-    constants: dict[str, bool | int | float | tuple[float, ...]]
+    constants: dict[str, bool | int | float | tuple[int, ...] | tuple[float, ...]]
     warps: int
     images: dict[int, KernelImage] = {}  # noqa: RUF012 (pydantic copies defaults)
 

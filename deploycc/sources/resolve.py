@@ -14,16 +14,19 @@ from torch import nn
 
 from deploycc import builtin
 from deploycc.bundle.manifest import Origin
+from deploycc.checkpoints import deeplab2
 from deploycc.checkpoints.read import Checkpoint, load_state
 from deploycc.errors import InputError, first_line, invalid_fields
 from deploycc.files import StrPath, sha256
 from deploycc.sources.base import Source
 from deploycc.sources.fcos import FcosSource
+from deploycc.sources.max_deeplab import MaxDeepLabSource
 from deploycc.sources.solo import SoloSource
 from deploycc.sources.torchvision_fcos import TorchvisionFcos
 from deploycc.sources.torchvision_mask_rcnn import TorchvisionMaskRcnn
 
-FAMILIES: tuple[type[Source], ...] = (TorchvisionMaskRcnn, TorchvisionFcos, SoloSource, FcosSource)
+# MaX-DeepLab is first because the others read the file as PyTorch's to recognise it.
+FAMILIES: tuple[type[Source], ...] = (MaxDeepLabSource, TorchvisionMaskRcnn, TorchvisionFcos, SoloSource, FcosSource)
 NAMES = (*TorchvisionMaskRcnn.names, *TorchvisionFcos.names)
 _SUPPORTED = "deploycc supports " + "; ".join(family.title for family in FAMILIES)
 
@@ -53,7 +56,7 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
     module: nn.Module | None = None
     if isinstance(model, nn.Module):
         module = copy.deepcopy(_unwrap(model))
-    elif Path(model).is_file():
+    elif Path(model).is_file() or (name not in builtin.MODELS and deeplab2.is_checkpoint(Path(model))):
         if checkpoint:
             raise InputError(f"{name} is a file, so --weights has no use. Give one checkpoint.")
         checkpoint, name = Path(model), Path(model).name
@@ -79,6 +82,8 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
     elif checkpoint:
         load_state(module, Checkpoint(checkpoint).state, checkpoint)
     source = wrap(module)
+    if checkpoint and deeplab2.is_checkpoint(checkpoint):
+        checkpoint = deeplab2.weights_file(checkpoint)
     origin = Origin(model=name, weights_sha256=sha256(checkpoint) if checkpoint else None)
     return Resolved(source, origin, classes or source.class_names())
 
@@ -87,9 +92,7 @@ def wrap(module: nn.Module) -> Source:
     family = next((family for family in FAMILIES if family.accepts(module)), None)
     if family is None:
         if type(module).__module__.startswith("mmdet."):
-            raise InputError(
-                "A live MMDetection model cannot be read. Give its checkpoint, and its config as --config."
-            )
+            raise InputError("A live MMDetection model cannot be read. Give its checkpoint and its config.")
         raise InputError(f"{type(module).__name__} is not a supported model. {_SUPPORTED}.")
     module = module.cpu().float().eval()
     for name, value in module.state_dict().items():

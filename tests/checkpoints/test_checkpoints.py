@@ -10,10 +10,14 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
 from deploycc import InputError
-from deploycc.checkpoints.read import read_state
+from deploycc.checkpoints.read import Checkpoint
 from deploycc.sources.resolve import resolve
 
 STATE = {"a.weight": torch.ones(2), "b.weight": torch.zeros(3)}
+
+
+def read_state(path):
+    return Checkpoint(path).state
 
 
 def small(backbone="resnet18", **options):

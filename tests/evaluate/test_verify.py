@@ -7,7 +7,7 @@ from PIL import Image
 import deploycc
 from deploycc.bundle.manifest import Postprocess
 from deploycc.evaluate.match import TOLERANCES, compare
-from deploycc.ops import paste_masks
+from deploycc.forms import box_masks
 from deploycc.runtime.detections import Detections
 from tests.support.models import SCENES, tiny_model
 
@@ -70,7 +70,8 @@ def test_a_mismatch_names_the_first_stage_that_diverges(tiny_bundle, change, sta
 
 
 def test_a_fault_in_pasting_is_named(tiny_bundle, monkeypatch):
-    monkeypatch.setattr(paste_masks, "THRESHOLD", 0.9)
+    blend = box_masks.blend
+    monkeypatch.setattr(box_masks, "blend", lambda *arguments: 0.75 * blend(*arguments))
     assert deploycc.verify(tiny_bundle, SCENES[0], backend="torch").divergence.stage == "mask pasting"
 
 

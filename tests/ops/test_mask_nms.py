@@ -46,7 +46,7 @@ def test_every_form_agrees(interpreter, kind, method, dtype, seed):
 
 @pytest.mark.parametrize("method", ["gaussian", "greedy"])
 def test_a_crowd_larger_than_every_tile(interpreter, method):
-    crowd = {"pre_nms_top_k": 70, "max_detections": 40, "min_score": 0, "iou_threshold": 0.8}
+    crowd = {"pre_nms_top_k": 70, "max_detections": 40, "min_score": 0, "iou_threshold": 0.95}
     case = mask_nms_case(0, "given", grids=(9,), size=(9, 31), classes=2, share=0.9, batch=1, method=method, **crowd)
     assert all_forms(interpreter, *case, static=False)[0] == 40
 

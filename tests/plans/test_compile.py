@@ -1,14 +1,35 @@
 import pytest
 import torch
 
+from bench import cases as more
 from bench.cases import as_int8, box_nms_case, proposals_case, roi_align_case
 from bench.gpu.rig import plan_for
 from deploycc import InputError
 from deploycc.errors import DeployccError
+from deploycc.forms.plans import paste_plan, place_plan
 from deploycc.ops.resize_pad import resize_plan
-from deploycc.ops.runtime_plans import RuntimePlans
 from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
 from deploycc.plans.schema import Plan
+
+
+def form_plans(name, k):
+    form, _ = more.form_case(0, name, k=k, count=1, size=(8, 8))
+    return [place_plan(form), *([paste_plan(form)] if form.output else [])]
+
+
+def test_the_other_families_kernels_compile_for_the_oldest_and_the_newest_architecture():
+    solo = {"grids": (40, 36, 24, 16, 12), "size": (8, 8), "classes": 80, "channels": 256, "batch": 1}
+    cases = [
+        more.mask_nms_case(0, "dynamic", dtype=torch.float16, **solo),
+        more.mask_nms_case(0, "given", method="greedy", **solo),
+        more.top_k_case(0, lengths=(9,) * 5, k=1000),
+        more.class_nms_case(0, rows=5000, classes=80, batch=1),
+        more.panoptic_case(0, slots=128, side=3, dtype=torch.float16),
+    ]
+    plans = [*(plan_for(*case) for case in cases), resize_plan("opencv"), resize_plan("corners")]
+    plans += [plan for name in ("map_masks", "segments", "polygons", "boxes") for plan in form_plans(name, 100)]
+    for plan in compile_plans(plans, [75, 120]):
+        assert all(kernel.images[sm].shared_bytes <= 64 * 1024 for kernel in plan.kernels for sm in (75, 120))
 
 
 def test_every_kernel_compiles_for_every_architecture():
@@ -19,7 +40,7 @@ def test_every_kernel_compiles_for_every_architecture():
         proposals_case(0, canvas=(32, 32), pre_nms_top_k=1000, post_nms_top_k=1000, **half),
         box_nms_case(0, rois=1000, classes=91, **half),
     ]
-    plans = [plan_for(*case) for case in cases] + [plan for _, plan in RuntimePlans.make(100, 28)]
+    plans = [plan_for(*case) for case in cases] + [resize_plan(), *form_plans("box_masks", 100)]
     assert DEFAULT_ARCHITECTURES == (75, 80, 86, 89, 90, 100, 120)
     for plan in compile_plans(plans, DEFAULT_ARCHITECTURES):
         assert Plan.model_validate_json(plan.model_dump_json()) == plan
@@ -41,7 +62,7 @@ def test_unusual_settings_compile():
         box_nms_case(0, rois=8192, classes=2, batch=1, max_detections=4096),
         box_nms_case(0, rois=100, classes=1204, batch=1),
     ]
-    plans = [plan_for(*case) for case in cases] + [RuntimePlans.make(k, 28).place for k in (1, 4096)]
+    plans = [plan_for(*case) for case in cases] + [form_plans("box_masks", k)[0] for k in (1, 4096)]
     for plan in compile_plans(plans, [75]):
         assert all(kernel.images[75].shared_bytes <= 64 * 1024 for kernel in plan.kernels)  # All that sm 75 has.
 

@@ -1,5 +1,7 @@
 import numpy as np
+import torch
 from PIL import Image
+from torchvision.models.detection.fcos import FCOS, FCOSHead
 
 from deploycc import builtin
 
@@ -34,3 +36,17 @@ def assert_matches(expected, actual, settings):
 def assert_identical(a, b):
     for name in ("boxes", "scores", "labels", "masks"):
         np.testing.assert_array_equal(getattr(a, name), getattr(b, name))
+
+
+@torch.no_grad()
+def small_fcos():
+    """torchvision's FCOS on the built-in Mask R-CNN's trained backbone, with a seeded head that finds many boxes."""
+    torch.manual_seed(0)
+    backbone = resolve("maskrcnn-tiny").source.module.backbone
+    head = FCOSHead(backbone.out_channels, 1, 4, num_convs=1)
+    for layer in head.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.weight.normal_(0, 0.1)
+    head.regression_head.bbox_reg.bias.fill_(3)
+    settings = {"min_size": 128, "max_size": 192, "topk_candidates": 40, "detections_per_img": 20}
+    return FCOS(backbone, 4, head=head, **settings).eval()

@@ -55,18 +55,18 @@ def run_plugin(plan, inputs):
 
 
 def runtime_class(driver, folder):
-    def context_for(graph):
+    def context_for(graph, names):
         shapes, addresses = {}, {}
 
         def run(shapes):
-            types = {"images": np.float32, "image_sizes": np.int32}
+            types = {"images": np.float32, "image_sizes": np.int32, "source_sizes": np.int32}
             values = graph.run({name: view(addresses[name], shape, types[name]) for name, shape in shapes.items()})
             for name in addresses.keys() - shapes.keys():
                 driver.check_range(driver.memory, addresses[name], values[name].nbytes)
                 view(addresses[name], values[name].shape, values[name].dtype)[...] = values[name]
 
         def execute(stream):
-            assert len(addresses) == 7 and not any(address % 256 for address in addresses.values())
+            assert addresses.keys() == names and not any(address % 256 for address in addresses.values())
             frozen = dict(shapes)
             driver.submit(stream, lambda: run(frozen))
             return True
@@ -82,10 +82,12 @@ def runtime_class(driver, folder):
             if path is None:
                 logger.log(trt.ILogger.Severity.ERROR, "The engine is for another device.")
                 return None
-            graph = PluginGraph(to_graph(onnx.load(path.with_suffix(".onnx"))), run_plugin)
+            model = onnx.load(path.with_suffix(".onnx"))
+            names = {value.name for value in (*model.graph.input, *model.graph.output)}
+            graph = PluginGraph(to_graph(model), run_plugin)
             engine = NonCallableMock(spec_set=trt.ICudaEngine, device_memory_size_v2=1024)
             engine.create_runtime_config.return_value = NonCallableMock(spec_set=trt.IRuntimeConfig)
-            engine.create_execution_context = lambda config: context_for(graph)
+            engine.create_execution_context = lambda config: context_for(graph, names)
             return engine
 
         return NonCallableMock(spec_set=REAL_RUNTIME, deserialize_cuda_engine=deserialize)

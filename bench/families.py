@@ -1,0 +1,72 @@
+"""Each family at full size on this machine's CPU: `python -m bench.families FOLDER PHOTO...`.
+
+FOLDER is what `bench.oracles.mmdetection_oracle full` wrote for these photos: for each model a folder with its
+checkpoint and its framework's results. A folder with a deeplab2 checkpoint is timed too. Bundles that are there already
+are used again.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import deploycc
+from bench.cpu_targets import measure
+from bench.oracles.results import detections_of
+from deploycc import machine
+from deploycc.evaluate.match import TOLERANCES, compare
+
+STEPS = ("parity", "engine", "calibrate", "speed")
+
+
+def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any]:
+    """ONNX Runtime in FP32 against the framework itself."""
+    predictor, results = deploycc.load(bundle, "onnxruntime"), []
+    for photo, found in zip(photos, predictor.predict(photos), strict=True):
+        expected = detections_of(np.load(model / f"{photo.stem}.npz"), found.image_size)
+        results.append(compare(expected, found, predictor.bundle.manifest.postprocess, TOLERANCES["fp32"]))
+    return {name: sum(getattr(each, name) for each in results) for name in ("matched", "unmatched", "left_out")} | {
+        "worst_score": max(max(each.score_errors) for each in results),
+        "worst_box": max(max(each.box_errors) for each in results),
+        "least_mask_iou": min(min(each.mask_ious) for each in results),
+    }
+
+
+def _step(step: str, model: Path, photos: tuple[Path, ...]) -> Any:
+    bundle, cache = model.with_name(f"{model.name}.bundle"), model.with_name(".kernels")
+    if not bundle.exists():
+        deploycc.export(model / "model.pth" if (model / "model.pth").exists() else model, bundle, max_batch=1)
+    if step == "parity":
+        return parity(model, bundle, photos) if (model / "model.pth").exists() else None
+    if step == "engine":
+        return {"mib": round(deploycc.build_engine(bundle, sm=[86]).stat().st_size / 2**20)}
+    if step == "calibrate":  # Ranges from one photo are enough for timing.
+        return {"int8_share": deploycc.calibrate(bundle, photos[0], guard=False).rows[-1].int8_share}
+    report = model / "bench.json"
+    options = ("--images", photos[0], "--backend", "onnxruntime", "--seconds", 20, "--json", report)
+    measure("bench", bundle, *options, cache=cache)
+    memory = measure("predict", bundle, *photos, "--backend", "onnxruntime", cache=cache)["peak_gib"]
+    return {"rows": json.loads(report.read_text())["rows"], "predict_peak_gib": memory}
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
+@click.argument("photos", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
+@click.option("--model", "models", multiple=True, help="Only these.")
+@click.option("--step", "steps", type=click.Choice(STEPS), multiple=True, default=STEPS)
+@click.option("--json", "output", type=click.Path(path_type=Path), default="bench/results/families.json")
+def main(folder: Path, photos: tuple[Path, ...], models: tuple[str, ...], steps: tuple[str, ...], output: Path) -> None:
+    for name in models or sorted(path.name for path in folder.iterdir() if path.is_dir() and "." not in path.name):
+        for step in steps:
+            if (result := _step(step, folder / name, photos)) is not None:
+                results = json.loads(output.read_text()) if output.exists() else {}
+                results |= {"hardware": machine.hardware(), "versions": machine.versions()}
+                results.setdefault(name, {})[step] = result
+                output.write_text(json.dumps(results, indent=2) + "\n")
+                click.echo(f"{name} {step}: {result}")
+
+
+if __name__ == "__main__":
+    main()
