@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from deploycc.bundle.manifest import Postprocess
-from deploycc.forms import Form, form_of
+from deploycc.forms import form_of
+from deploycc.forms.base import Form
 from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PanopticMerge, PluginOp, Proposals, PyramidRoiAlign
 from deploycc.ops.mask_makers import DynamicMasks, GivenMasks, MaskMaker, ProductMasks
 from deploycc.ops.mask_nms import MaskSelection

@@ -16,6 +16,7 @@ from deploycc import builtin
 from deploycc.bundle.manifest import EnginePrecision
 from deploycc.cuda import require_gpu
 from deploycc.evaluate.bench import bench
+from deploycc.ops.mask_nms import MaskNms, MaskSelection
 from deploycc.sources.saved import source_of
 from deploycc.worker import Worker
 
@@ -39,10 +40,8 @@ def matrix_nms(scores: Tensor, soft: Tensor) -> tuple[Tensor, Tensor]:
 def _time_mask_nms(rig: Rig, classes: int) -> dict[str, float]:
     """500 masks of 200 x 336. With one class, no pair can be skipped for its label."""
     grids, size = ((2,), (8, 8)) if rig.toy else ((20, 10), (200, 336))
-    op, (scores, soft) = mask_nms_case(0, "given", grids=grids, size=size, classes=classes, share=1, batch=1)
-    op = op.model_copy(
-        update={"min_areas": (), "selection": op.selection.model_copy(update={"pre_nms_top_k": len(soft[0])})}
-    )
+    op = MaskNms(selection=MaskSelection(pre_nms_top_k=sum(grid * grid for grid in grids)), side_multiple=8)
+    scores, soft = mask_nms_case(0, "given", grids=grids, size=size, classes=classes, share=1, batch=1).inputs
     inputs = [torch.where(scores == scores.amax(2, keepdim=True), 0.2 + 0.8 * scores, 0), soft]
     scores, soft = inputs = [tensor.to(rig.device) for tensor in inputs]
     ours = partial(rig.launch, plan_for(op, inputs), inputs)

@@ -27,9 +27,9 @@ def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
     yield "roi_align/int8", as_int8(pool())
     yield "proposals/fp16", rpn(dtype=torch.float16)
     yield "box_nms/fp16", nms(dtype=torch.float16)
-    grids, cells, chosen = ((2,), (8, 8), {"pre_nms_top_k": 4}) if toy else ((40, 36, 24, 16, 12), (200, 336), {})
+    grids, cells, top = ((2,), (8, 8), 4) if toy else ((40, 36, 24, 16, 12), (200, 336), 500)
     masks = partial(
-        cases.mask_nms_case, 0, grids=grids, size=cells, classes=classes, share=0.3 if toy else 0.002, **chosen
+        cases.mask_nms_case, 0, grids=grids, size=cells, classes=classes, share=0.3 if toy else 0.002, pre_nms_top_k=top
     )
     yield "mask_nms/dynamic fp16", masks("dynamic", channels=channels, dtype=torch.float16)
     yield "top_k", cases.top_k_case(0, lengths=(30, 5) if toy else (1344000, 336000, 84000, 21840, 77), k=k)

@@ -39,7 +39,7 @@ class Form(ABC):
 
 def scale_back(size: Size, source: Size) -> NDArray[np.float32]:
     """The factors for x and y."""
-    return np.array(source[::-1], np.float32) / np.array(size[::-1], np.float32)
+    return np.divide(source[::-1], size[::-1], dtype=np.float32)
 
 
 class Boxes(Form):

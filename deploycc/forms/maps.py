@@ -17,10 +17,11 @@ Cut = Callable[[int, slice, slice], NDArray[np.bool_]]
 
 def trim(crop: NDArray[np.bool_], left: int = 0, top: int = 0) -> tuple[tuple[int, ...], NDArray[np.bool_]]:
     """The least window that holds a crop's pixels, and the crop in that. With none, the window is all zeros."""
-    (rows,), (columns,) = crop.any(1).nonzero(), crop.any(0).nonzero()
-    x1, y1, x2, y2 = (columns[0], rows[0], columns[-1] + 1, rows[-1] + 1) if len(rows) else (0, 0, 0, 0)
-    window = (left + x1, top + y1, left + x2, top + y2) if len(rows) else (0, 0, 0, 0)
-    return window, crop[y1:y2, x1:x2].copy()
+    rows, columns = np.flatnonzero(crop.any(1)), np.flatnonzero(crop.any(0))
+    if not len(rows):
+        return (0, 0, 0, 0), np.zeros((0, 0), np.bool_)
+    x1, y1, x2, y2 = columns[0], rows[0], columns[-1] + 1, rows[-1] + 1
+    return (left + x1, top + y1, left + x2, top + y2), crop[y1:y2, x1:x2].copy()
 
 
 class _Maps(Form):

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Manifest, Size
-from deploycc.forms import Form, form_of
-from deploycc.forms.base import Placed
+from deploycc.forms import form_of
+from deploycc.forms.base import Form, Placed
 from deploycc.ops.resize_pad import resize_plan
 from deploycc.plans import builder
 from deploycc.plans.builder import Buffer, PlanBuilder, ceil_div, combine, power_of_two

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -214,7 +214,7 @@ class MaskNms(PluginOp):
         largest = plan.scratch("int32", batch, top)
         sweep = suppression.Sweep(plan, batch, 1, top)
         winners = plan.scratch("int32", batch, k)
-        pairs = {"N": n, "CLASSES": classes}
+        pairs: dict[str, Any] = {"N": n, "CLASSES": classes}
         rows = max(1, 1024 // power_of_two(classes))
 
         plan.variant()
@@ -315,7 +315,10 @@ class MaskNms(PluginOp):
             ranked=ranked,
             extents=extents,
             winners=winners,
-            **dict(zip(("out_count", "out_boxes", "out_scores", "out_labels"), outputs, strict=False)),
+            out_count=outputs[0],
+            out_boxes=outputs[1],
+            out_scores=outputs[2],
+            out_labels=outputs[3],
             **pairs,
             TOP=top,
             K=k,

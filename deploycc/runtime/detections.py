@@ -70,7 +70,7 @@ class Detections:
         if windows is None or crops is None:
             return cls(boxes, scores, labels, np.zeros((0, 4), np.int32), (), size, has_masks=False)
         if panoptic:
-            (kept,) = windows[:, 2].nonzero()
+            kept = np.flatnonzero(windows[:, 2]).tolist()
             return cls(
                 boxes[kept], scores[kept], labels[kept], windows[kept], [crops[i] for i in kept], size, panoptic=True
             )

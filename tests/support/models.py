@@ -42,7 +42,7 @@ def assert_identical(a, b):
 def small_fcos():
     """torchvision's FCOS on the built-in Mask R-CNN's trained backbone, with a seeded head that finds many boxes."""
     torch.manual_seed(0)
-    backbone = resolve("maskrcnn-tiny").source.module.backbone
+    backbone = tiny_model().backbone
     head = FCOSHead(backbone.out_channels, 1, 4, num_convs=1)
     for layer in head.modules():
         if isinstance(layer, torch.nn.Conv2d):
