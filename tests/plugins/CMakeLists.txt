@@ -44,6 +44,9 @@ if(TensorRT_FOUND)
   target_compile_definitions(stand_in PRIVATE BELOW_TENSORRT)
   target_link_libraries(stand_in PRIVATE deploycc_engine)
 
+  target_sources(probe PRIVATE native/probe_plugin.cpp)
+  target_link_libraries(probe PRIVATE deploycc_plugin)
+
   add_library(driver SHARED ../support/libcuda.c)
   set_target_properties(driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 COMPILE_OPTIONS -w)
   add_executable(test_plugin native/test_plugin.cpp)

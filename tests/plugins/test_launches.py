@@ -128,24 +128,20 @@ def by_the_executor(build, jobs):
     return recorded(jobs, Probe(build).launch)
 
 
-def by_the_plugin_in_the_lean_runtime(build, jobs):
-    import tensorrt_lean as trt
+def by_the_plugin(build, jobs):
+    import tensorrt_rtx as trt
 
-    registry = trt.get_plugin_registry()
-    assert trt.__version__.startswith("11.") and registry.load_library(str(build / "lib" / PLUGINS))
-    creator = registry.get_creator("LaunchPlan", "1", "deploycc")
+    probe = Probe(build)
 
     def launch(plan, addresses, sizes, stream, workspace, variant):
-        data = np.frombuffer(plan.model_dump_json().encode(), np.int8)
-        fields = trt.PluginFieldCollection([trt.PluginField("plan", data, trt.PluginFieldType.INT8)])
-        plugin = creator.create_plugin("node", fields, trt.TensorRTPhase.RUNTIME)
-        descriptors, split = [], len(plan.inputs)
-        for slot in plan.inputs + plan.outputs:
-            descriptors.append(each := trt.PluginTensorDesc())
-            each.dims, each.type = trt.Dims(slot.dims(sizes)), getattr(trt, slot.dtype)
-        trt.IPluginV3OneRuntime.enqueue(
-            plugin, descriptors[:split], descriptors[split:], addresses[:split], addresses[split:], workspace, stream
-        )
+        described = []
+        for slot, layout in zip(plan.inputs + plan.outputs, variant.layouts, strict=True):
+            kinds = getattr(trt, slot.dtype), getattr(trt.TensorFormat, layout.upper())
+            described += [*map(int, kinds), len(slot.shape), *slot.dims(sizes)]
+        library, data = bytes(build / "lib" / PLUGINS), plan.model_dump_json().encode()
+        tensors = (c_int * len(described))(*described), len(plan.inputs), len(plan.outputs)
+        pointers = (HANDLE * len(addresses))(*addresses), HANDLE(workspace), HANDLE(stream)
+        probe.call("enqueue", library, data, *tensors, *pointers)
 
     return recorded(jobs, launch)
 
@@ -162,13 +158,5 @@ def test_the_executors_issue_identical_launches(build, op_jobs):
     assert_identical(*simulate(by_the_executor, build, jobs), jobs)
 
 
-def test_the_plugin_library_loads_in_tensorrt_11s_lean_runtime_and_issues_them_too(with_headers, op_jobs):
-    pytest.importorskip("tensorrt_lean_libs", reason="unverified: tensorrt-lean is not installed")
-    jobs = [  # Its Python bindings cannot name another layout.
-        (plan.model_copy(update={"variants": (variant,)}), sizes)
-        for plan, sizes in op_jobs
-        for variant in plan.variants
-        if set(variant.layouts) == {"linear"}
-    ]
-    assert {plan.op for plan, _ in jobs} == {plan.op for plan, _ in op_jobs}
-    assert_identical(*simulate(by_the_plugin_in_the_lean_runtime, with_headers, jobs), jobs)
+def test_the_plugin_library_issues_them_too(with_headers, op_jobs):
+    assert_identical(*simulate(by_the_plugin, with_headers, op_jobs), op_jobs)

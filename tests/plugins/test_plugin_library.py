@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -46,6 +47,30 @@ def test_an_embedded_library_goes_in_an_engine_of_its_own_that_python_never_load
     del opened.manifest.engines["fp16"]
     with pytest.raises(deploycc.InputError, match="no such engine"):
         choose_engine(opened, None, None)
+
+
+def made_by_the_lean_runtime(library, plans):
+    import tensorrt_lean as trt
+
+    registry, made = trt.get_plugin_registry(), []
+    assert trt.__version__.startswith("11.") and registry.load_library(str(library))
+    for plan in plans:
+        data = np.frombuffer(plan, np.int8)
+        fields = trt.PluginFieldCollection([trt.PluginField("plan", data, trt.PluginFieldType.INT8)])
+        plugin = registry.get_creator(PLUGIN_NAME, "1", "deploycc").create_plugin(
+            "a", fields, trt.TensorRTPhase.RUNTIME
+        )
+        core = plugin and plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
+        made.append(core and (core.plugin_namespace, core.plugin_name, core.plugin_version))
+    return made
+
+
+def test_tensorrt_11s_lean_runtime_loads_the_library_and_makes_plugins(with_headers, toy_bundle):
+    nodes = onnx.load(toy_bundle / "fp16.onnx").graph.node
+    plans = [item.t.raw_data for node in nodes for item in node.attribute if item.name == "plan"]
+    with Worker("TensorRT", {}) as worker:
+        made = worker.call(f"{__name__}:made_by_the_lean_runtime", with_headers / "lib" / PLUGINS, [*plans, b"{}"])
+    assert made == [("deploycc", "LaunchPlan", "1")] * 4 + [None]
 
 
 def creators_after_dlopen(module, library):
