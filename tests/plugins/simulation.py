@@ -143,10 +143,21 @@ class Driver(simulated_gpu.Driver):
 
         self.new(out, next(kernel for kernel in self.kernels.values() if same(kernel.image_for(SM).cubin)))
 
+    def learn_kernels(self, folder):
+        for path in folder.rglob("*.kernels.json"):
+            for _, plan in RuntimePlans.model_validate_json(path.read_bytes()):
+                self.kernels |= {id(kernel): kernel for kernel in (plan.kernels if plan else ()) if SM in kernel.images}
+
     def idle(self):
         """Whether everything has been given back."""
         graphs = [made for made in self.objects.values() if isinstance(made, list)]
         return not (self.memory or self.pinned or self.queues or graphs or self.retained)
+
+
+def install_driver(kind):
+    """A driver alone, with no TensorRT and no PyTorch."""
+    with mock.patch.object(simulated_gpu, "Driver", kind):
+        return simulated_gpu._install_driver()
 
 
 class StandInEngine:
@@ -225,9 +236,7 @@ def install(build, folder, *, interpret_resize=False):
 
     with mock.patch.object(simulated_gpu, "Driver", Driver):
         driver = simulated_gpu.install(folder)
-    for path in folder.rglob("*.kernels.json"):
-        for _, plan in RuntimePlans.model_validate_json(path.read_bytes()):
-            driver.kernels |= {id(kernel): kernel for kernel in (plan.kernels if plan else ()) if SM in kernel.images}
+    driver.learn_kernels(folder)
     if not interpret_resize:
         interpreter.interpret_kernel = _resize_in_numpy(interpreter.interpret_kernel)
 

@@ -112,6 +112,25 @@ def test_files_are_found_named_and_decoded_as_in_python(build, toy_bundle, tmp_p
         uploads.remove(expected.tobytes())
 
 
+def modules_in(build):
+    """The kinds of TensorRT whose real library the runtime was linked to."""
+    return {path.stem.removeprefix("libdeploycc_") for path in build.glob("lib/libdeploycc_tensorrt*.so")}
+
+
+def with_the_real_tensorrt(build, bundle):
+    simulation.install_driver(simulation.Driver).learn_kernels(bundle)
+    return simulation.run_example(build, bundle, builtin.IMAGES)
+
+
+def test_the_real_tensorrt_on_a_driver_that_it_cannot_use_gives_an_error_and_no_crash(build, toy_bundle, tmp_path):
+    if not modules_in(build):
+        pytest.skip("unverified: the runtime is not linked to a TensorRT")
+    manifest = shutil.copytree(toy_bundle, tmp_path / "bundle") / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"tensorrt_rtx"', f'"{min(modules_in(build))}"'))
+    status, said = simulate(with_the_real_tensorrt, build, manifest.parent)
+    assert status == 1 and "driver is too old for TensorRT" in said, said
+
+
 def test_a_bad_bundle_or_machine_gives_an_error_and_no_crash(build, toy_bundle, tmp_path):
     bundle = shutil.copytree(toy_bundle, tmp_path / "moved")
     manifest, engine, results = bundle / "manifest.json", bundle / "fp16.engine", tmp_path / "results.json"
@@ -125,8 +144,7 @@ def test_a_bad_bundle_or_machine_gives_an_error_and_no_crash(build, toy_bundle, 
     assert run_example(build, "--help")[0] == 0
     assert [run_example(build, bundle, *words)[0] for words in ([], ["a.jpg", "--time", "x"], ["a", "-x"])] == [2] * 3
     assert "build-engine" in error("--precision", "int8")
-    built = {path.stem.removeprefix("libdeploycc_") for path in build.glob("lib/libdeploycc_tensorrt*.so")}
-    original = manifest.read_text()
+    built, original = modules_in(build), manifest.read_text()
     for library in ("tensorrt", "tensorrt_rtx"):  # A module that is built opens the real library.
         manifest.write_text(original.replace('"tensorrt_rtx"', f'"{library}"'))
         words = ("No NVIDIA driver", "Install") if library in built else (f"libdeploycc_{library}.so", "TENSORRT_ROOT")

@@ -5,7 +5,6 @@ import inspect
 import itertools
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_void_p
 from typing import get_args
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +20,6 @@ from deploycc.ops.resize_pad import resize_parameters, resize_plan
 from deploycc.plans.launcher import Launcher
 from tests.plugins import simulation
 from tests.plugins.simulation import mock_compiled, simulate
-from tests.support import simulated_gpu
 from tests.support.simulated_gpu import HANDLE, OUT, api
 
 pytestmark = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
@@ -109,9 +107,7 @@ class Recorder(simulation.Driver):
 
 def recorded(jobs, launch_in_cpp):
     """The launches of each executor."""
-    with mock.patch.object(simulated_gpu, "Driver", Recorder):
-        driver = simulated_gpu._install_driver()
-    python, cpp = [], []
+    driver, python, cpp = simulation.install_driver(Recorder), [], []
     with Stream(require_gpu()).active():
         for plan, sizes in jobs:
             driver.parameters = {image.entry: image.parameters for k in plan.kernels for image in k.images.values()}

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
+
 namespace deploycc {
 namespace {
 
@@ -36,6 +38,9 @@ Model::State::State(const std::string& folder, const ModelOptions& options)
     try {
         engine = gpu->own(tensorrt.deserialize(data));
     } catch (const Error& error) {
+        if (std::strstr(error.what(), "driver version is insufficient")) {
+            fail("The NVIDIA driver is too old for ", here, ": ", error.what(), ". Install a newer driver.");
+        }
         fail(record.engine, " was built with ", record.title, " ", record.version, " for ", record.targets,
              ", and does not load with ", here, ": ", error.what(), ". Rebuild it here with `deploycc build-engine ",
              folder, " --precision ", record.precision, "`.");

@@ -22,7 +22,9 @@ void remember(const char* message) noexcept {
     }
 }
 
-std::string reason() { return said.empty() ? "it gave no reason" : std::exchange(said, {}); }
+std::string reason() {
+    return said.empty() ? "it gave no reason, unless to this program's own logger" : std::exchange(said, {});
+}
 
 template <class... Action>
 void require(bool succeeded, const Action&... action) {
@@ -88,7 +90,7 @@ std::unique_ptr<nvinfer1::IRuntime> create_runtime() {
     if (!suits(getInferLibVersion())) {
         fail("deploycc was compiled for ", kTitle, " ", version_text(kHeaderVersion), ", and must be compiled again");
     }
-    std::unique_ptr<nvinfer1::IRuntime> runtime(nvinfer1::createInferRuntime(logger));
+    auto runtime = new_runtime(logger);
     if (!runtime) fail(reason());
     // The runtime's own registry leaves the host's alone. If the plugin is there already, that one serves.
     runtime->getPluginRegistry().registerCreator(creator, creator.getPluginNamespace());

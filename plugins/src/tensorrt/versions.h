@@ -74,6 +74,15 @@ private:
 // Whether code compiled against these headers can use the logger and the registry of a library of this version.
 constexpr bool suits(int version) { return abi(version) == abi(kHeaderVersion); }
 
+// Null on failure. When CUDA cannot start, as with too old a driver, the lean runtime 11.4 returns a null pointer
+// plus a base class's offset.
+inline std::unique_ptr<nvinfer1::IRuntime> new_runtime(nvinfer1::ILogger& logger) {
+    constexpr std::uintptr_t first_page = 4096;
+    nvinfer1::IRuntime* const runtime = nvinfer1::createInferRuntime(logger);
+    return std::unique_ptr<nvinfer1::IRuntime>(reinterpret_cast<std::uintptr_t>(runtime) < first_page ? nullptr
+                                                                                                      : runtime);
+}
+
 // By position in DType and in Layout. Only names are stable across versions, so no number is stored anywhere.
 constexpr nvinfer1::DataType kTypes[] = {nvinfer1::DataType::kFLOAT, nvinfer1::DataType::kHALF,
                                          nvinfer1::DataType::kINT32, nvinfer1::DataType::kINT64,
