@@ -56,17 +56,18 @@ def weights_file(path: Path) -> Path:
     return path if _is_archive(path) else max(_locate(path, path)[1], key=lambda file: file.stat().st_size)
 
 
-def _unpack(path: Path, folder: Path) -> None:
+def unpack(path: Path, folder: Path) -> None:
     """Only the checkpoint's own files, and by their last name alone, so that nothing lands outside the folder."""
     try:
         with tarfile.open(path, "r|*") as archive:
             for member in archive:
                 name = PurePosixPath(member.name).name
-                if member.isfile() and (name.endswith(_INDEX) or _DATA in name) and not name.startswith("."):
+                wanted = member.isfile() and (name.endswith(_INDEX) or _DATA in name) and not name.startswith(".")
+                if wanted and (content := archive.extractfile(member)):
                     if (folder / name).exists():
                         raise InputError(f"{path} holds several files named {name}. Unpack it, and give one of them.")
                     with (folder / name).open("wb") as file:
-                        shutil.copyfileobj(archive.extractfile(member), file)  # type: ignore[misc]
+                        shutil.copyfileobj(content, file)
     except (tarfile.TarError, zlib.error, EOFError, OSError) as error:
         raise InputError(f"{path} cannot be unpacked ({first_line(error)}). Copy or download it again.") from None
 
@@ -80,7 +81,7 @@ def read_variables(path: Path) -> dict[str, NDArray[Any]]:
         )
     with tempfile.TemporaryDirectory() as folder:
         if _is_archive(path):
-            _unpack(path, Path(folder))
+            unpack(path, Path(folder))
         prefix, _ = _locate(Path(folder) if _is_archive(path) else path, path)
         # TensorFlow and Triton each bring their own LLVM, and can crash a process that loads both.
         with Worker("TensorFlow", {"CUDA_VISIBLE_DEVICES": ""}) as worker:

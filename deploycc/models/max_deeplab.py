@@ -73,6 +73,10 @@ class Predictions(NamedTuple):
     features: tuple[Tensor, ...]  # Of stages 3, 4 and 5 and of the decoder, for the auxiliary losses of training
 
 
+def _stage(name: str, x: Tensor) -> Tensor:
+    return Stage(name=name)(x)[0]
+
+
 class _DecoderStage(nn.Module):
     """Doubles the resolution, adds the encoder's unactivated map and applies one block."""
 
@@ -144,9 +148,9 @@ class MaxDeepLab(nn.Module):
 
     def encode(self, normalized: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The unactivated maps at strides 4, 8 and 16, before the first transformer."""
-        stride4 = self._mark("features/stage2", self.stage2(self.stem(normalized)))
-        stride8 = self._mark("features/stage3", self.stage3(stride4))
-        return stride4, stride8, self._mark("features/stage4", self.stage4(stride8))
+        stride4 = _stage("features/stage2", self.stage2(self.stem(normalized)))
+        stride8 = _stage("features/stage3", self.stage3(stride4))
+        return stride4, stride8, _stage("features/stage4", self.stage4(stride8))
 
     def predict(self, normalized: Tensor) -> Predictions:
         """The dense layers, for images of any size with sides of 16 n + 1."""
@@ -155,8 +159,8 @@ class MaxDeepLab(nn.Module):
         pixels, memory = stride16, self.memory.repeat(batch, 1)
         for block, transformer in zip(self.stage5, self.transformers, strict=True):
             pixels, memory = transformer(block(pixels), memory)
-        pixels = self._mark("features/stage5", pixels)
-        decoded = self._mark("features/decoder", self.decoder[1](self.decoder[0](pixels, stride8), stride4).relu())
+        pixels = _stage("features/stage5", pixels)
+        decoded = _stage("features/decoder", self.decoder[1](self.decoder[0](pixels, stride8), stride4).relu())
 
         embeddings = channels_last(self.pixel_head(decoded))
         embeddings = embeddings / torch.linalg.vector_norm(embeddings, dim=3, keepdim=True).clamp_min(1e-6)
@@ -165,15 +169,15 @@ class MaxDeepLab(nn.Module):
         mask_logits = self.mask_norm(products.view(batch, 1, -1)).view(*embeddings.shape[:3], slots)
         class_logits = self.class_head(memory).view(batch, slots, -1) + self.void_prior
         return Predictions(
-            self._mark("heads/classes", class_logits),
-            self._mark("heads/masks", mask_logits),
+            _stage("heads/classes", class_logits),
+            _stage("heads/masks", mask_logits),
             embeddings,
             (stride8, stride16, pixels, decoded),
         )
 
     def forward(self, images: Tensor, image_sizes: Tensor) -> tuple[Tensor, ...]:
         s = self.settings
-        found = self.predict(self._mark("input", self.normalize(images, image_sizes)))
+        found = self.predict(_stage("input", self.normalize(images, image_sizes)))
         merge = PanopticMerge(
             things=s.things,
             stride=MASK_STRIDE,
@@ -183,7 +187,3 @@ class MaxDeepLab(nn.Module):
             stuff_area=s.stuff_area,
         )
         return tuple(merge(found.class_logits, found.mask_logits))
-
-    def _mark(self, name: str, x: Tensor) -> Tensor:
-        """Ops have no gradient, so training goes without stages."""
-        return x if self.training else Stage(name=name)(x)[0]
