@@ -165,7 +165,7 @@ class StandInEngine:
 
     def __init__(self, driver, folder):
         self.driver, self.folder = driver, folder
-        self.batches, self.capturable, self.spoil = [], True, lambda outputs: None
+        self.batches, self.capturable, self.alter = [], True, lambda outputs: None
 
     def answer(self, request, reply):
         verb, arguments = request.decode().split(" ", 1)
@@ -184,7 +184,12 @@ class StandInEngine:
         if not paths:
             raise LookupError("The engine is for another device.")
         bundle = Bundle.open(paths[0].parent)
-        self.manifest, self.run = bundle.manifest, OnnxRuntimeBackend(bundle, "fp32").run
+        self.manifest, self._backend = bundle.manifest, OnnxRuntimeBackend(bundle, "fp32")
+
+    def run(self, inputs):
+        outputs = self._backend.run(inputs)
+        self.alter(outputs)
+        return outputs
 
     def deserialize(self, address, size):
         self.open(ctypes.string_at(address, size))
@@ -207,7 +212,6 @@ class StandInEngine:
         def work():
             self.batches.append(images[0])
             outputs = self.run({name: tensors[name] for name in self.manifest.inputs})
-            self.spoil(outputs)
             for name, values in outputs.items():
                 np.copyto(tensors[name], values, "no")
 

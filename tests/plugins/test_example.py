@@ -29,7 +29,8 @@ def example_is_built(build):
 
 
 def both_results(build, bundle, *paths):
-    simulation.install(build, bundle)
+    _, engine = simulation.install(build, bundle)
+    engine.alter = lambda outputs: outputs.update(count=outputs["count"].clip(max=4))  # Each mask is interpreted.
     python, cpp = bundle / "python.json", bundle / "new folder/cpp.json"
     ran = CliRunner().invoke(cli, [*map(str, ["predict", bundle, *paths, "--backend", "tensorrt", "--json", python])])
     assert ran.exit_code == 0, ran.output
@@ -63,7 +64,7 @@ def decoded(build, bundle, paths):
         for name, values in outputs.items():
             values.fill({"count": 1, "boxes": -100}.get(name, 0))
 
-    driver.check_range, engine.spoil = noting, one_empty_detection
+    driver.check_range, engine.alter = noting, one_empty_detection
     status, said = simulation.run_example(build, bundle, *paths, "--json", bundle / "out.json")
     return status, said, json.loads((bundle / "out.json").read_text()), uploads
 

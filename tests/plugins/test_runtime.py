@@ -1,6 +1,7 @@
 """The C++ runtime library on the simulated GPU."""
 
 import ctypes
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_bool, c_float, c_int, c_size_t, c_uint64, c_void_p
 
@@ -9,6 +10,8 @@ import pytest
 
 import deploycc
 from bench.gpu.cpp_probe import Probe
+from deploycc.bundle.manifest import Postprocess
+from deploycc.bundle.store import Bundle, write_manifest
 from deploycc.cuda import find_gpu
 from tests.plugins import simulation
 from tests.plugins.simulation import simulate, with_mock_engine
@@ -145,10 +148,10 @@ def refusals(build, bundle, for_another_gpu):
         with pytest.raises(deploycc.DeployccError, match=words):
             runtime.detect(context, picture, Image.of(picture, **changes))
     for name, value in (("count", 4), ("count", -1), ("labels", 99)):
-        engine.spoil = lambda outputs, name=name, value=value: outputs[name].fill(value)
+        engine.alter = lambda outputs, name=name, value=value: outputs[name].fill(value)
         with pytest.raises(deploycc.DeployccError, match="out of range"):
             runtime.detect(context, picture)
-    engine.spoil, driver.memory_left = lambda outputs: None, 1000
+    engine.alter, driver.memory_left = lambda outputs: None, 1000
     for attempt in (runtime.context, lambda: runtime.detect(context, scene(1))):
         with pytest.raises(deploycc.DeployccError, match=r"out of memory. Free some"):
             attempt()
@@ -160,6 +163,29 @@ def refusals(build, bundle, for_another_gpu):
     assert driver.graphs_made == graphs and not driver.capturing
     runtime.probe.call("close", runtime.model, context)
     assert driver.idle()
+
+
+def vanishing_segment(build, bundle):
+    _, engine = simulation.install(build, bundle)
+    segments = np.zeros((1, 96, 128), np.int32)
+    segments[0, :10, :20], segments[0, :, 110:], segments[0, 50:, :100] = 1, 2, 3  # The image is 100 wide.
+
+    def as_segments(outputs):
+        del outputs["masks"]
+        outputs.update(segments=segments, count=np.int32([[3]]), labels=np.int32([[1, 2, 3]]))
+        outputs["boxes"][:] = [0, 0, 20, 10], [110, 0, 128, 96], [0, 50, 100, 96]
+
+    engine.alter, runtime = as_segments, Runtime(build, bundle)
+    (found,) = runtime.detect(runtime.context(), scene(0, (100, 96)))
+    assert found.labels.tolist() == [1, 3]
+    np.testing.assert_array_equal(found.masks, [segments[0, :, :100] == number for number in (1, 3)])
+
+
+def test_a_segment_that_lies_in_the_padding_is_dropped(build, toy_bundle, tmp_path):
+    opened = Bundle.open(shutil.copytree(toy_bundle, tmp_path / "panoptic"))
+    settings = Postprocess(score_threshold=0, max_detections=3, form="segments", things=1)
+    write_manifest(opened.folder, opened.manifest.model_copy(update={"postprocess": settings}))
+    simulate(vanishing_segment, build, with_mock_engine(opened.folder, tmp_path / "bundle"))
 
 
 @pytest.fixture
