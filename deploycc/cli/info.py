@@ -24,7 +24,8 @@ def describe_engine(engine: Engine) -> str:
     from deploycc.engine.libraries import TITLES
 
     return (
-        f"{engine.precision} with {engine.plugins or 'no'} plugins, by {TITLES[engine.library]} {engine.version} "
+        f"{engine.precision} with {engine.plugins or 'no'}{' embedded' * engine.embeds_plugins} plugins, "
+        f"by {TITLES[engine.library]} {engine.version} "
         f"for {engine.targets}; kernels for sm {', '.join(map(str, engine.architectures))}"
     )
 

@@ -95,7 +95,7 @@ def bench(
     """With no `backend`: each engine, ONNX Runtime and the torch backend. The interpreter is not for speed."""
     files = [*find_images(images).values()][:MAX_IMAGES]
     pixels = [read_frame(file, bundle.manifest).pixels for file in files]
-    engines = [e for e in bundle.manifest.engines.values() if precision in (None, e.precision)]
+    engines = [e for e in bundle.manifest.engines.values() if precision in (None, e.precision) and not e.embeds_plugins]
     choices: list[tuple[str, Precision | None, bool | None]] = []
     for name in [backend] if backend else ["tensorrt", "onnxruntime", "torch"]:
         built = [(name, e.precision, e.plugins > 0) for e in engines if name == "tensorrt"]

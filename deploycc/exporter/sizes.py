@@ -19,6 +19,9 @@ _SIDES = (384, 256, 192, 128, 96, 64, 32, 1)
 
 def least_canvas(model: onnx.ModelProto, module: nn.Module, preprocess: Preprocess) -> Size:
     """Try smaller and smaller canvases, and stop before the first on which the two differ."""
+    usual = preprocess.typical_canvas()
+    if preprocess.one_canvas:  # Tracing saw the only size that there is.
+        return usual
     session = StagedSession(model, dense_only=True)
     random = np.random.default_rng(0)
 
@@ -31,15 +34,12 @@ def least_canvas(model: onnx.ModelProto, module: nn.Module, preprocess: Preproce
         except Exception:  # Either side may refuse a size outright.
             return False
 
-    usual = preprocess.typical_canvas()
-    least = usual if preprocess.one_canvas and agree(usual) else None
-    if not preprocess.one_canvas:
-        sides = {preprocess.canvas((min(side, *usual),) * 2)[0] for side in _SIDES}
-        for step, side in enumerate(sorted(sides, reverse=True)):
-            canvas = (side, side + preprocess.pad_multiple)
-            if not agree(canvas[::-1] if step % 2 else canvas):
-                break
-            least = (side, side)
+    least, sides = None, {preprocess.canvas((min(side, *usual),) * 2)[0] for side in _SIDES}
+    for step, side in enumerate(sorted(sides, reverse=True)):
+        canvas = (side, side + preprocess.pad_multiple)
+        if not agree(canvas[::-1] if step % 2 else canvas):
+            break
+        least = (side, side)
     if least is None:
         raise InputError(
             "The exported graph differs from the model at another image size, so its backbone depends on the size "
