@@ -71,31 +71,30 @@ def assign_pixels(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Each of BLOCK cells loads its four corners once. Its pixels' logits exist only in registers."""
-    image, cell, slot = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)[None, :]
+    image, cell = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    below, slot = tl.arange(0, STRIDE)[None, :], tl.arange(0, BLOCK_K)[None, None, :]
     y, x, real = cell // w, cell % w, cell < h * w
-    right, down = tl.where(x < w - 1, K, 0)[:, None], tl.where(y < h - 1, w * K, 0)[:, None]
-    corner = mask_logits + image.to(tl.int64) * h * w * K + cell[:, None] * K + slot
-    inside = real[:, None] & (slot < K)
+    right, down = tl.where(x < w - 1, K, 0)[:, :, None], tl.where(y < h - 1, w * K, 0)[:, :, None]
+    corner = mask_logits + image.to(tl.int64) * h * w * K + cell[:, :, None] * K + slot
+    inside = real[:, :, None] & (slot < K)
     a, b = tl.load(corner, inside, 0.0).to(tl.float32), tl.load(corner + right, inside, 0.0).to(tl.float32)
     c = tl.load(corner + down, inside, 0.0).to(tl.float32)
     d = tl.load(corner + down + right, inside, 0.0).to(tl.float32)
     leaders += image * K
     accepted = tl.load(leaders + slot, slot < K, NOBODY) != NOBODY
     height, width = (h - 1) * STRIDE + 1, (w - 1) * STRIDE + 1
-    owners += image.to(tl.int64) * height * width
-    for across in range(STRIDE):  # Not unrolled: that makes half a megabyte of code.
+    row, depth = y * STRIDE + below, below[:, :, None].to(tl.float32) * (1 / STRIDE)
+    owners += (image.to(tl.int64) * height + row) * width + x * STRIDE
+    for across in range(STRIDE):  # A column of each cell at a time: [BLOCK, STRIDE, BLOCK_K].
         above = a + (b - a) * (across * (1 / STRIDE))
-        slope = c + (d - c) * (across * (1 / STRIDE)) - above
-        for below in range(STRIDE):
-            logits = above + slope * (below * (1 / STRIDE))
-            best, winner = tl.max(tl.where(accepted, logits, _NEVER), 1, return_indices=True)
-            # One sum makes both tests: a rejected slot with a larger logit than `best` makes it infinite.
-            gaps = logits - best[:, None]
-            shares = tl.where(accepted, tl.exp(gaps), tl.where((gaps > 0) & (slot < K), -_NEVER, 0.0))
-            won = tl.div_rn(1.0, tl.sum(shares, 1)) > THRESHOLD
-            row, column = y * STRIDE + below, x * STRIDE + across
-            owner = tl.load(leaders + winner, won & (winner < K), NOBODY)
-            tl.store(owners + row * width + column, owner, real & (row < height) & (column < width))
+        logits = above + (c + (d - c) * (across * (1 / STRIDE)) - above) * depth
+        best, winner = tl.max(tl.where(accepted, logits, _NEVER), 2, return_indices=True)
+        # One sum makes both tests: a rejected slot with a larger logit than `best` makes it infinite.
+        gaps = logits - best[:, :, None]
+        shares = tl.where(accepted, tl.exp(gaps), tl.where((gaps > 0) & (slot < K), -_NEVER, 0.0))
+        won = tl.div_rn(1.0, tl.sum(shares, 2)) > THRESHOLD
+        owner = tl.load(leaders + winner, won & (winner < K), NOBODY)
+        tl.store(owners + across, owner, real & (row < height) & (x * STRIDE + across < width))
 
 
 @triton.jit

@@ -184,7 +184,7 @@ class PanopticMerge(PluginOp):
         slots = {"K": k, "BLOCK_K": power_of_two(k)}
         block_classes = power_of_two(class_logits.shape[2])
         block_slots = min(power_of_two(k), max(1, 1024 // block_classes))
-        cells, tile, run = 2048 // max(power_of_two(k), 8), 32, 2048
+        cells, tile, run = 8192 // (self.stride * max(power_of_two(k), 8)), 64, 2048
 
         plan.variant()
         plan.launch(
@@ -213,6 +213,7 @@ class PanopticMerge(PluginOp):
         plan.launch(
             f"{_KERNELS}:assign_pixels",
             (ceil_div(h * w, cells), batch),
+            warps=8,
             mask_logits=mask_logits,
             leaders=leaders,
             owners=segments,
@@ -226,6 +227,7 @@ class PanopticMerge(PluginOp):
         plan.launch(
             f"{_KERNELS}:measure_segments",
             (ceil_div(width, tile), ceil_div(height, tile), batch),
+            warps=8,
             owners=segments,
             tallies=tallies,
             height=height,

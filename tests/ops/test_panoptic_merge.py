@@ -77,7 +77,7 @@ def test_with_no_accepted_slot_everything_is_void(interpreter, pixel_threshold):
     assert not any(output.any() for output in all_forms(interpreter, merge(pixel_threshold=pixel_threshold), inputs))
 
 
-@pytest.mark.parametrize(("k", "h", "w", "stride"), [(24, 13, 18, 4), (128, 6, 7, 4), (13, 20, 9, 2)])
+@pytest.mark.parametrize(("k", "h", "w", "stride"), [(24, 18, 19, 4), (128, 6, 7, 4), (13, 20, 9, 2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_every_form_agrees_on_random_masks(interpreter, k, h, w, stride, dtype):
     inputs = [tensor.to(dtype) for tensor in random_inputs(k, 2, k, h, w)]
