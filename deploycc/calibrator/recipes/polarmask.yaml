@@ -1,4 +1,4 @@
-# How this family is calibrated unless options say otherwise. docs/precision.md gives the measurements.
+# How this family is calibrated unless options say otherwise.
 method: percentile
 percentile: 99.999
 # TensorRT has no fast INT8 kernels for narrower layers.

@@ -1,0 +1,1 @@
+../deploycc/calibrator/recipes/max_deeplab.yaml
