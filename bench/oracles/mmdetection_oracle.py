@@ -1,7 +1,7 @@
 """Run MMDetection 3, or PolarMask's head, on seeded weights. Run it in an environment that has mmdet.
 
-    python -m bench.oracles.mmdetection_oracle full FOLDER CHECKOUT PHOTO...   checkpoints and results, for bench.families
-    python -m bench.oracles.mmdetection_oracle small tests/recorded CHECKOUT   the recordings that the tests compare with
+    python -m bench.oracles.mmdetection_oracle full FOLDER CHECKOUT PHOTO...    # for bench.families
+    python -m bench.oracles.mmdetection_oracle small tests/recorded CHECKOUT    # for the tests
 
 CHECKOUT is PolarMask's repository. MODELS, a list with commas, limits either to those.
 """

@@ -1,7 +1,7 @@
 """PolarMask's own head, decoding and mask filling, from a checkout, on MMDetection 3's ResNet and FPN.
 
-The checkout needs CUDA and a PyTorch of 2019, so only its Python files that do inference are loaded. Its compiled NMS is
-stood in for by the rule of its CUDA kernel, and `.cuda()` is taken out of the head's text.
+The checkout needs CUDA and a PyTorch of 2019, so only its Python files that do inference are loaded. Its compiled NMS
+is stood in for by the rule of its CUDA kernel, and `.cuda()` is taken out of the head's text.
 """
 
 import ast

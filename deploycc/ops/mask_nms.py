@@ -80,28 +80,30 @@ class MaskNms(PluginOp):
         import torch
 
         chosen = self.selection
-        candidates = scores > chosen.score_threshold
-        areas, sums = scores.new_zeros(2, len(scores))
-        for numbers in torch.where(candidates.any(1))[0].split(_CHUNK):
+        (wanted,) = torch.where((scores > chosen.score_threshold).any(1))
+        measured = []
+        for numbers in wanted.split(_CHUNK):
             soft = self.maker.make(ingredients, image, numbers)
             inside = soft > chosen.mask_threshold
-            areas[numbers], sums[numbers] = inside.sum((1, 2)).float(), torch.where(inside, soft, 0).sum((1, 2))
-        numbers, labels = torch.where(candidates & (areas > areas.new_tensor(self._area_limits()))[:, None])
-        scores = scores[numbers, labels] * (sums / areas)[numbers]
+            measured.append((inside, inside.sum((1, 2)).float(), torch.where(inside, soft, 0).sum((1, 2))))
+        inside, areas, sums = map(torch.cat, zip(*measured, strict=True))
+        large = areas > scores.new_tensor(self._area_limits()).expand(len(scores))[wanted]
+        rows, labels = torch.where((scores[wanted] > chosen.score_threshold) & large[:, None])
+        scores = scores[wanted[rows], labels] * (sums / areas)[rows]
         top = scores.argsort(descending=True, stable=True)[: chosen.pre_nms_top_k]
-        numbers, labels, scores = numbers[top], labels[top], scores[top]
+        rows, labels, scores = rows[top], labels[top], scores[top]
 
-        soft = self.maker.make(ingredients, image, numbers)
-        inside = soft > chosen.mask_threshold
+        inside, areas = inside[rows], areas[rows]
         flat = inside.flatten(1).float()
         shared = flat @ flat.T
-        iou = (shared / (areas[numbers, None] + areas[numbers] - shared) * (labels[:, None] == labels)).triu(1)
+        iou = (shared / (areas[:, None] + areas - shared) * (labels[:, None] == labels)).triu(1)
         scores = self._suppress(iou, scores) if len(scores) else scores
         best = scores.argsort(descending=True, stable=True)[: chosen.max_detections]
         best = best[scores[best] >= chosen.min_score]
         spans = [inside[best].any(axis).int() for axis in (1, 2)]
         corners = [span.argmax(1) for span in spans] + [span.shape[1] - span.flip(1).argmax(1) for span in spans]
-        return [torch.stack(corners, 1).float() * self.stride, scores[best], labels[best].int(), soft[best]]
+        soft = self.maker.make(ingredients, image, wanted[rows[best]])
+        return [torch.stack(corners, 1).float() * self.stride, scores[best], labels[best].int(), soft]
 
     def _suppress(self, iou: Tensor, scores: Tensor) -> Tensor:
         """`iou[i, j]` is 0 unless i is better and of the same class. A mask that is dropped gets -1."""
@@ -128,35 +130,35 @@ class MaskNms(PluginOp):
         count, boxes, scores, labels, masks = g.for_each(inputs[0].size(0), types, one_image)
         return [count, boxes, scores, labels, masks]
 
-    def _measure_body(self, g: Body, wanted: Value, ingredients: Sequence[Value]) -> list[Value]:
-        """The area and the sum inside of each mask [N] that is `wanted`, a chunk at a time."""
-        threshold = self.selection.mask_threshold
-        numbers = g.Squeeze(g.NonZero(wanted), [0])
+    def _measure_body(self, g: Body, chunks: Value, ingredients: Sequence[Value]) -> list[Value]:
+        """For masks numbered [chunks, _CHUNK]: the binary masks [n, h w], and their areas and sums [n, 1]."""
 
-        def measure(chunk: Value, areas: Value, sums: Value) -> tuple[Value, list[Value]]:
-            start = chunk.unsqueeze(0) * _CHUNK
-            some = g.Slice(numbers, start, start + _CHUNK)
-            inside = g.ThresholdedRelu(self.maker.make_body(g, ingredients, some), alpha=threshold)
-            totals = (g.ReduceSum(part, [1], keepdims=0) for part in (g.Ceil(inside), inside))
-            return g.constant(True), [g.ScatterElements(to, some, next(totals)) for to in (areas, sums)]
+        def measure(chunk: Value) -> list[Value]:
+            soft = self.maker.make_body(g, ingredients, g.Gather(chunks, chunk))
+            kept = g.ThresholdedRelu(soft, alpha=self.selection.mask_threshold)
+            inside = g.Ceil(kept)
+            return [inside.to("uint8"), g.ReduceSum(inside, [1]), g.ReduceSum(kept, [1])]
 
-        nothing = (g.Expand(0.0, wanted.size(0)), "float32")
-        return g.loop(g.Squeeze((numbers.size(0) + (_CHUNK - 1)) // _CHUNK, [0]), [nothing, nothing], measure)
+        return [
+            g.Flatten(part, axis=2) for part in g.for_each(chunks.size(0), ["uint8", "float32", "float32"], measure)
+        ]
 
     def _image_body(self, g: Body, scores: Value, ingredients: Sequence[Value]) -> list[Value]:
         chosen, classes = self.selection, scores.size(1)
-        wanted = g.ReduceMax(scores, [1], keepdims=0) > chosen.score_threshold
-        areas, sums = self._measure_body(g, wanted, ingredients)
-        alive = (scores > chosen.score_threshold) & (areas > self._area_limits()).unsqueeze(1)
-        scores = g.Where(alive, scores * (sums / areas).unsqueeze(1), -1.0).reshape(-1)
-        # At least one row goes on, with a score of -1 if need be, so that no tensor is empty.
+        wanted = g.Squeeze(g.NonZero(g.ReduceMax(scores, [1], keepdims=0) > chosen.score_threshold), [0])
+        # Mask 0 fills up the last chunk, and a row goes on with a score of -1 if need be, so no tensor is empty.
+        total = wanted.size(0)
+        padded = g.Max((total + (_CHUNK - 1)) // _CHUNK, 1) * _CHUNK
+        wanted = g.Pad(wanted, g.shape(0, padded - total))
+        inside, areas, sums = self._measure_body(g, wanted.reshape(-1, _CHUNK), ingredients)
+        limits = g.Gather(g.Expand(self._area_limits(), scores.size(0)), wanted).unsqueeze(1)
+        scores = g.Gather(scores, wanted)
+        alive = (scores > chosen.score_threshold) & (areas > limits) & (g.arange(padded) < total).unsqueeze(1)
         rows = g.Clip(g.ReduceSum(alive.to("int64")).reshape(1), 1, chosen.pre_nms_top_k)
-        scores, top = g.TopK(scores, rows, outputs=2)
-        numbers = top // classes
-        labels, areas = top - numbers * classes, g.Gather(areas, numbers)
+        scores, top = g.TopK(g.Where(alive, scores * (sums / areas), -1.0).reshape(-1), rows, outputs=2)
+        places = top // classes
+        labels, areas, inside = top - places * classes, g.Gather(areas.reshape(-1), places), g.Gather(inside, places)
 
-        soft = self.maker.make_body(g, ingredients, numbers)
-        inside = (soft > chosen.mask_threshold).to("uint8")
         shared = g.MatMulInteger(inside, g.Transpose(inside)).to("float32")
         iou = shared / g.Max(areas.unsqueeze(1) + areas - shared, 1.0)
         scores = self._suppress_body(g, g.Trilu(g.Where(g.Equal(labels.unsqueeze(1), labels), iou, 0.0), 1), scores)
@@ -170,7 +172,9 @@ class MaskNms(PluginOp):
         spans = [g.ReduceMax(binary, [axis], keepdims=0) for axis in (1, 2)]
         corners = [g.ArgMax(span, axis=1, select_last_index=last) + last for last in (0, 1) for span in spans]
         boxes = (g.Concat(*corners, axis=1) * self.stride).to("float32")
-        masks = g.Reshape(g.Gather(soft, best), shape, allowzero=1)
+        masks = g.Reshape(
+            self.maker.make_body(g, ingredients, g.Gather(g.Gather(wanted, places), best)), shape, allowzero=1
+        )
         results = boxes, g.Slice(scores, [0], count), g.Gather(labels, best).to("int32"), masks
         missing = g.shape(0, g.constant([k]) - count)
         return [count.to("int32"), *(g.Pad(result, missing, None, [0]) for result in results)]

@@ -23,6 +23,7 @@ _LAYER_PACKAGES = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.
 _PLAIN_CLASSES = (
     "torchvision.models.detection._utils.BalancedPositiveNegativeSampler",
     "torchvision.models.detection._utils.BoxCoder",
+    "torchvision.models.detection._utils.BoxLinearCoder",
     "torchvision.models.detection._utils.Matcher",
     "torchvision.ops.poolers.LevelMapper",
 )
