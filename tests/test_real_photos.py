@@ -21,10 +21,11 @@ def photos(data, step):
     return [*find_images([data / "pennfudan/val", data / "coco50/images"]).values()][::step]
 
 
-def test_every_photo_matches_at_400_by_640(data, tmp_path):
+def test_photos_match_at_400_by_640(data, tmp_path):
+    """Every third photo, for time. `bench.parity` runs them all."""
     bundle = deploycc.export(data / "maskrcnn_r50_fpn.pth", tmp_path / "bundle", min_size=400, max_size=640)
-    report = deploycc.verify(bundle, photos(data, 1), backend="onnxruntime", source=torchvision_model(data))
-    assert report.matches and len(report.images) == 80 and report.matched > 2000, report
+    report = deploycc.verify(bundle, photos(data, 3), backend="onnxruntime", source=torchvision_model(data))
+    assert report.matches and len(report.images) == 27 and report.matched > 700, report
 
     accuracy = deploycc.evaluate_coco(
         bundle, data / "pennfudan/val", data / "pennfudan/val.json", backend="onnxruntime"
@@ -34,8 +35,8 @@ def test_every_photo_matches_at_400_by_640(data, tmp_path):
 
 def test_full_size_matches_and_builds_every_engine(data, tmp_path):
     bundle = deploycc.export(data / "maskrcnn_r50_fpn.pth", tmp_path / "bundle")
-    report = deploycc.verify(bundle, photos(data, 8), backend="onnxruntime", source=torchvision_model(data))
-    assert report.matches and len(report.images) == 10, report
+    report = deploycc.verify(bundle, photos(data, 20), backend="onnxruntime", source=torchvision_model(data))
+    assert report.matches and len(report.images) == 4, report
     deploycc.calibrate(bundle, photos(data, 40), guard=False)
     for precision in ("fp16", "fp32", "int8"):
         graph = onnx.load(deploycc.build_engine(bundle, precision=precision, sm=[86]).with_suffix(".onnx")).graph

@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 import deploycc
@@ -62,11 +61,7 @@ def _prepared(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def check_bundle(rig: Rig, bundle: Path, precisions: tuple[EnginePrecision, ...]) -> Findings:
-    """The toy picture is a strip, whose canvas is small."""
-    pictures = builtin.IMAGES
-    if rig.toy:
-        Image.fromarray(rig.pictures()[0][180:300]).save(pictures := rig.folder / "strip.png")
+def check_bundle(rig: Rig, bundle: Path, pictures: Path, precisions: tuple[EnginePrecision, ...]) -> Findings:
     for precision in precisions:
         deploycc.build_engine(bundle, precision=precision, sm=[require_gpu().sm])
         report = deploycc.verify(bundle, pictures, backend="tensorrt", precision=precision)
@@ -86,7 +81,7 @@ def run(rig: Rig) -> Findings:
     with ThreadPoolExecutor() as pool:
         for bundle in [*pool.map(partial(_prepared, rig.folder), names)]:
             try:
-                yield from check_bundle(rig, bundle, ("fp32", "fp16", "int8"))
+                yield from check_bundle(rig, bundle, builtin.IMAGES, ("fp32", "fp16", "int8"))
             except (AssertionError, deploycc.DeployccError) as error:
                 failed.append(str(error))
     assert not failed, "\n".join(failed)

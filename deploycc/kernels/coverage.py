@@ -74,6 +74,11 @@ def vertex(coordinate: tl.tensor, size: tl.tensor, source: tl.tensor) -> tl.tupl
 
 
 @triton.jit
+def _corner(polygon: tl.tensor, sizes: tl.tuple, at: tl.tensor) -> tl.tuple:
+    return vertex(polygon + 2 * at, sizes[3], sizes[5])[1], vertex(polygon + 2 * at + 1, sizes[2], sizes[4])[1]
+
+
+@triton.jit
 def _on_edge(a: tl.tuple, b: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tensor:
     """Whether a pixel is on the Bresenham line that OpenCV draws, from the left end."""
     swap = b[0] < a[0]
@@ -90,16 +95,17 @@ def _on_edge(a: tl.tuple, b: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tensor:
 def _in_polygon(polygon: tl.tensor, sizes: tl.tuple, y: tl.tensor, x: tl.tensor, RAYS: tl.constexpr) -> tl.tensor:
     """On an edge, or right of an odd number of them. As in OpenCV, edges are followed in 16-bit fixed point."""
     state = tl.zeros(x.shape, tl.int32)  # Bit 0 is the parity, and bit 1 says that it is on an edge.
+    b = _corner(polygon, sizes, RAYS - 1)
+    first_row, last_row = tl.min(y), tl.max(y)
     for corner in range(RAYS):
-        start, end = polygon + 2 * ((corner + RAYS - 1) % RAYS), polygon + 2 * corner
-        a = (vertex(start, sizes[3], sizes[5])[1], vertex(start + 1, sizes[2], sizes[4])[1])
-        b = (vertex(end, sizes[3], sizes[5])[1], vertex(end + 1, sizes[2], sizes[4])[1])
+        a, b = b, _corner(polygon, sizes, corner)
         top, bottom = tl.minimum(a[1], b[1]), tl.maximum(a[1], b[1])
-        origin, target = tl.where(a[1] < b[1], a[0], b[0]), tl.where(a[1] < b[1], b[0], a[0])
-        slope = (tl.abs(target - origin).to(tl.int64) << 16) // tl.maximum(bottom - top, 1)
-        crossing = origin + ((tl.where(target < origin, -slope, slope) * (y - top)) >> 16).to(tl.int32)
-        state ^= ((y >= top) & (y < bottom) & (x > crossing)).to(tl.int32)
-        state |= _on_edge(a, b, y, x).to(tl.int32) << 1
+        if (top <= last_row) & (bottom >= first_row):
+            origin, target = tl.where(a[1] < b[1], a[0], b[0]), tl.where(a[1] < b[1], b[0], a[0])
+            slope = (tl.abs(target - origin).to(tl.int64) << 16) // tl.maximum(bottom - top, 1)
+            crossing = origin + ((tl.where(target < origin, -slope, slope) * (y - top)) >> 16).to(tl.int32)
+            state ^= ((y >= top) & (y < bottom) & (x > crossing)).to(tl.int32)
+            state |= _on_edge(a, b, y, x).to(tl.int32) << 1
     return state > 0
 
 

@@ -17,6 +17,7 @@ from deploycc.cuda import find_gpu
 from deploycc.runtime.backends.base import model_inputs
 from deploycc.runtime.images import read_frame
 from deploycc.worker import Worker
+from models.scenes import generate
 from tests.support import simulated_gpu
 from tests.support.datasets import write_scenes
 from tests.support.models import SCENES, scene
@@ -28,6 +29,13 @@ every = pytest.mark.parametrize("name", [*TRAINED, "fcos"])
 @pytest.fixture(scope="module")
 def unseen(made_once):
     return made_once("unseen-scenes", lambda folder: write_scenes(folder, 100, seed=8))
+
+
+@pytest.fixture
+def strip(tmp_path):
+    """Two shapes on a small canvas, for Triton's interpreter."""
+    Image.fromarray(generate((7, 9, 0), 384, 64, objects=2).image).save(tmp_path / "strip.png")
+    return tmp_path / "strip.png"
 
 
 @pytest.fixture
@@ -46,9 +54,8 @@ def test_onnxruntime_matches_at_every_size_and_on_a_blank(name, builtin_bundle, 
 
 
 @every
-def test_the_kernels_match(name, builtin_bundle, tmp_path):
-    Image.fromarray(scene()[180:300]).save(tmp_path / "strip.png")  # Its canvas is small.
-    report = deploycc.verify(builtin_bundle(name), tmp_path / "strip.png", backend="interpreter")
+def test_the_kernels_match(name, builtin_bundle, strip):
+    report = deploycc.verify(builtin_bundle(name), strip, backend="interpreter")
     assert report.matches, report
 
 
@@ -80,20 +87,21 @@ def test_accuracy_and_what_int8_costs(name, calibrated_bundle, unseen):
     assert figure("int8") >= exact - 1 and figure("int8-tensorrt") >= exact - 1
 
 
-def on_the_simulated_gpu(bundle):
+def on_the_simulated_gpu(bundle, picture):
     simulated_gpu.install(bundle)
-    return dict(check_bundle(Rig(bundle.parent, toy=True), bundle, ("fp16",)))
+    return dict(check_bundle(Rig(bundle.parent, toy=True), bundle, picture, ("fp16",)))
 
 
 @every
-def test_engines_build_and_the_backend_drives_them(name, calibrated_bundle, tmp_path):
+def test_engines_build_and_the_backend_drives_them(name, calibrated_bundle, strip, tmp_path):
+    """tests/plugins drives the backend for every family. Here two also run their FP16 kernels."""
     bundle = shutil.copytree(calibrated_bundle, tmp_path / name)
     deploycc.build_engine(bundle, precision="int8", sm=[86])
-    if find_gpu():
+    if find_gpu() or name not in ("solov2-tiny", "maxdeeplab-tiny"):
         deploycc.build_engine(bundle, sm=[86])
     else:
         with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-            assert worker.call(f"tests.families.test_builtin:{on_the_simulated_gpu.__name__}", bundle)
+            assert worker.call(f"tests.families.test_builtin:{on_the_simulated_gpu.__name__}", bundle, strip)
     engines = deploycc.load(bundle, "onnxruntime").bundle.manifest.engines
     assert engines.keys() == {"fp16", "int8"} and all(engine.plugins for engine in engines.values())
 
