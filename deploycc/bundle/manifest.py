@@ -19,11 +19,13 @@ Precision = Literal["int8", "fp16", "fp32", "int8-tensorrt"]
 # A plain name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 Size = tuple[int, int]  # Height, width.
-Family = Literal["mask_rcnn", "solo", "polarmask", "fcos", "max_deeplab"]
-# What a model returns beside boxes: a mask in each box, masks over the whole canvas, outlines, a panoptic map, nothing.
-Form = Literal["box_masks", "map_masks", "polygons", "segments", "boxes"]
-# Bilinear, without antialiasing: PyTorch's with half-pixel centres, OpenCV's on bytes, and one that aligns the corners.
-Resampler = Literal["torch", "opencv", "corners"]
+Family = Literal["mask_rcnn", "faster_rcnn", "keypoint_rcnn", "solo", "polarmask", "fcos", "max_deeplab"]
+# What a model returns beside boxes: a mask in each box, masks over the whole canvas, outlines, a panoptic map, nothing,
+# or keypoints.
+Form = Literal["box_masks", "map_masks", "polygons", "segments", "boxes", "keypoints"]
+# Bilinear: PyTorch's with half-pixel centres, OpenCV's on bytes, one that aligns the corners, and Pillow's on bytes.
+# Only the last antialiases.
+Resampler = Literal["torch", "opencv", "corners", "pillow"]
 
 
 class Preprocess(Record):
@@ -33,7 +35,7 @@ class Preprocess(Record):
     max_size: int = Field(ge=1, le=8192)
     fixed_size: tuple[PositiveInt, PositiveInt] | None = None  # If set, every image is stretched to this.
     pad_multiple: PositiveInt
-    rounding: Literal["floor", "nearest", "two_floors"] = "floor"
+    rounding: Literal["floor", "nearest", "two_floors", "two_steps"] = "floor"
     resampler: Resampler = "torch"
 
     @property
@@ -50,6 +52,10 @@ class Preprocess(Record):
             sides = np.floor(sides * (np.float32(self.min_size) / sides.min()))
             sides = np.floor(sides * min(np.float32(self.max_size) / sides.max(), np.float32(1)))
             return int(sides[0]), int(sides[1])
+        if self.rounding == "two_steps":  # The same steps in FP64, rounded to the nearest only at the end.
+            exact = [self.min_size if side == min(source) else self.min_size / min(source) * side for side in source]
+            height, width = (int(side * min(self.max_size / max(exact), 1) + 0.5) for side in exact)
+            return height, width
         scale, half = min(self.min_size / min(source), self.max_size / max(source)), (self.rounding == "nearest") / 2
         return math.floor(source[0] * scale + half), math.floor(source[1] * scale + half)
 
@@ -73,9 +79,12 @@ class Postprocess(Record):
     max_detections: PositiveInt
     form: Form = "box_masks"
     mask_size: PositiveInt | None = None  # For `box_masks`, a mask's side.
+    # For `box_masks`: torchvision's resize to a box of whole pixels, or Detectron2's sampling within the exact box.
+    pasting: Literal["resize", "sample"] = "resize"
     mask_stride: PositiveInt | None = None  # For `map_masks`, how many pixels of the canvas one of a mask spans.
     mask_threshold: float = 0.5
     rays: PositiveInt | None = None  # For `polygons`, the number of vertices.
+    keypoints: PositiveInt | None = None  # For `keypoints`, how many a detection has.
     things: int | None = None  # For `segments`: labels 1 to this are things, and the rest are stuff.
 
 

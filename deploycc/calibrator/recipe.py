@@ -9,7 +9,7 @@ from deploycc.record import Record
 
 
 class Recipe(Record):
-    """The files in recipes/ explain each field."""
+    """recipes.yaml explains each field."""
 
     method: str
     percentile: float
@@ -21,4 +21,5 @@ class Recipe(Record):
 
     @classmethod
     def of(cls, family: str) -> Self:
-        return cls.model_validate(yaml.safe_load((Path(__file__).parent / "recipes" / f"{family}.yaml").read_bytes()))
+        recipes = yaml.safe_load(Path(__file__).with_name("recipes.yaml").read_bytes())
+        return cls.model_validate(recipes["default"] | recipes.get(family, {}))

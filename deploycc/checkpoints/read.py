@@ -5,6 +5,7 @@ import itertools
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from deploycc.checkpoints.numpy_pickle import read_arrays
 from deploycc.errors import InputError, first_line
 
 State = dict[str, Tensor]
@@ -48,7 +50,7 @@ _ALLOWED: list[Any] = [argparse.Namespace, *((type("Skipped", (_Skipped,), {}), 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A PyTorch or safetensors file, read on first use."""
+    """A PyTorch, safetensors or Detectron2 file, read on first use."""
 
     path: Path
 
@@ -93,6 +95,8 @@ def _read(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
+        if path.suffix == ".pkl" and not zipfile.is_zipfile(path):  # `torch.save` writes a zip, under any name.
+            return read_arrays(path)
         with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file fails anywhere in the readers, with any type of error.

@@ -7,21 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from deploycc import builtin
 from deploycc.cli import options
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import Precision
-    from deploycc.evaluate.bench import Report
-    from deploycc.record import Record
-
-
-def _save(report: Record, path: Path | None) -> None:
-    from deploycc.files import replacing
-
-    if path:
-        with replacing(path) as file:
-            file.write(report.model_dump_json(indent=2).encode() + b"\n")
 
 
 @click.command(short_help="Check that a bundle gives the source model's detections.")
@@ -48,64 +37,8 @@ def verify(
 
     report = verify(bundle, images, backend=backend, precision=precision, source=source_of(opened, source, weights))
     click.echo(report)
-    _save(report, json_file)
+    options.save_report(report, json_file)
     click.get_current_context().exit(0 if report.matches else 1)
-
-
-@click.command(short_help="Time eager PyTorch beside each backend that can run.")
-@options.bundle
-@click.option("--images", type=options.PATH, metavar="DIR", help="The first 8 are used.  [default: built-in pictures]")
-@click.option(
-    "--seconds", type=click.FloatRange(min=0), default=5, show_default=True, help="The least time to measure."
-)
-@options.json_file
-@options.run
-@options.source
-def bench(
-    bundle: Path,
-    images: Path | None,
-    seconds: float,
-    json_file: Path | None,
-    backend: str | None,
-    precision: Precision | None,
-    source: str | None,
-    weights: Path | None,
-) -> None:
-    """Time eager PyTorch beside each backend that can run, from decoded pixels to full-size masks."""
-    from deploycc.bundle.store import Bundle
-
-    opened = Bundle.open(bundle)
-    from deploycc.evaluate.bench import bench
-    from deploycc.sources.saved import source_of
-
-    model = source_of(opened, source, weights)
-    report = bench(opened, model, images or builtin.IMAGES, backend=backend, precision=precision, seconds=seconds)
-    show_timings(report)
-    _save(report, json_file)
-
-
-def show_timings(report: Report) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    numbers = (Column(title, justify="right") for title in ("p50 ms", "p99 ms", "speed-up"))
-    table = Table("backend", "precision", "device", *numbers, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in report.rows:
-        table.add_row(
-            row.backend,
-            row.precision,
-            row.device,
-            f"{row.p50_ms:.1f}",
-            f"{row.p99_ms:.1f}",
-            f"{row.speedup:.2f}x",
-        )
-    click.echo(f"Pixels to masks, one image a call, on {report.hardware['cores']} cores of {report.hardware['cpu']}:")
-    Console(markup=False, highlight=False).print(table)
-    for loss in report.int8_losses():
-        click.echo(loss)
-    for skipped in report.skipped:
-        click.echo(f"{skipped.backend} was not timed. {skipped.reason}")
 
 
 @click.command("eval", short_help="Measure COCO AP or PQ against annotations.")
@@ -131,4 +64,4 @@ def eval_(
         bundle, images, annotations, source=options.torch_source(bundle, run["backend"], source, weights), **run
     )
     click.echo(report)
-    _save(report, json_file)
+    options.save_report(report, json_file)

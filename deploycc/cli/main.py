@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from deploycc import __version__
-from deploycc.cli import calibrate, check, embed, info, make, predict
+from deploycc.cli import bench, calibrate, check, embed, info, make, predict
 from deploycc.errors import DeployccError
 
 
@@ -49,7 +49,7 @@ for command in (
     predict.predict,
     check.verify,
     check.eval_,
-    check.bench,
+    bench.bench,
     embed.build_plugins,
     embed.package,
     info.inspect,

@@ -137,7 +137,7 @@ def _compile(
 def demo(output: Path, model: str) -> None:
     """Run the whole job on a built-in model and built-in pictures."""
     from deploycc.bundle.store import Bundle
-    from deploycc.cli.check import show_timings
+    from deploycc.cli.bench import show_timings
     from deploycc.cli.predict import predict_files
     from deploycc.evaluate.bench import bench
     from deploycc.runtime.images import find_images

@@ -1,13 +1,18 @@
 """Options that several commands take."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from deploycc.calibrator import METHODS
 from deploycc.runtime.backends import BACKENDS
+
+if TYPE_CHECKING:
+    from deploycc.record import Record
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -97,3 +102,11 @@ def torch_source(bundle: Path, backend: str | None, source: str | None, weights:
     from deploycc.sources.saved import source_of
 
     return source_of(Bundle.open(bundle), source, weights)
+
+
+def save_report(report: Record, path: Path | None) -> None:
+    from deploycc.files import replacing
+
+    if path:
+        with replacing(path) as file:
+            file.write(report.model_dump_json(indent=2).encode() + b"\n")

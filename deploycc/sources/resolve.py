@@ -19,15 +19,8 @@ from deploycc.checkpoints.read import Checkpoint, load_state
 from deploycc.errors import InputError, first_line, invalid_fields
 from deploycc.files import StrPath, sha256
 from deploycc.sources.base import Source
-from deploycc.sources.fcos import FcosSource
-from deploycc.sources.max_deeplab import MaxDeepLabSource
-from deploycc.sources.solo import SoloSource
-from deploycc.sources.torchvision_fcos import TorchvisionFcos
-from deploycc.sources.torchvision_mask_rcnn import TorchvisionMaskRcnn
+from deploycc.sources.families import FAMILIES, NAMES
 
-# MaX-DeepLab is first because the others read the file as PyTorch's to recognise it.
-FAMILIES: tuple[type[Source], ...] = (MaxDeepLabSource, TorchvisionMaskRcnn, TorchvisionFcos, SoloSource, FcosSource)
-NAMES = (*TorchvisionMaskRcnn.names, *TorchvisionFcos.names)
 _SUPPORTED = "deploycc supports " + "; ".join(family.title for family in FAMILIES)
 
 Model = StrPath | nn.Module

@@ -15,8 +15,9 @@ from torch import nn
 from deploycc.bundle.store import Bundle
 from deploycc.errors import InputError, UnavailableError, first_line
 from deploycc.sources.base import Source
+from deploycc.sources.families import FAMILIES
 from deploycc.sources.native import NativeSource
-from deploycc.sources.resolve import FAMILIES, Model, resolve, wrap
+from deploycc.sources.resolve import Model, resolve, wrap
 
 FILE = "source.pt"
 _LAYER_PACKAGES = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.")

@@ -1,1 +1,0 @@
-../deploycc/calibrator/recipes/mask_rcnn.yaml

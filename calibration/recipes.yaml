@@ -1,0 +1,1 @@
+../deploycc/calibrator/recipes.yaml

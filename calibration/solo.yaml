@@ -1,1 +1,0 @@
-../deploycc/calibrator/recipes/solo.yaml
