@@ -10,6 +10,7 @@ from deploycc.bundle.manifest import Postprocess
 from deploycc.forms import form_of
 from deploycc.forms.base import Form
 from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PanopticMerge, PluginOp, Proposals, PyramidRoiAlign
+from deploycc.ops.keypoints import Keypoints
 from deploycc.ops.mask_makers import DynamicMasks, GivenMasks, MaskMaker, ProductMasks
 from deploycc.ops.mask_nms import MaskSelection
 
@@ -122,6 +123,16 @@ def box_nms_case(
     return Case(op, [logits.to(dtype), deltas.to(dtype), boxes, counts, _image_sizes(random, batch, canvas)])
 
 
+def keypoints_case(
+    seed: int, *, rows: int, joints: int, side: int, canvas: tuple[int, int], dtype: torch.dtype = torch.float32
+) -> Case:
+    """The first box is under a pixel wide, and some rows are padding."""
+    random = torch.Generator().manual_seed(seed)
+    boxes, image_index = random_boxes(random, rows, canvas), torch.zeros(rows, dtype=torch.int32)
+    boxes[0, 2], image_index[3::4] = boxes[0, 0] + 0.25, -1
+    return Case(Keypoints(), [torch.randn(rows, joints, side, side, generator=random).to(dtype), boxes, image_index])
+
+
 def top_k_case(seed: int, *, lengths: tuple[int, ...], k: int, batch: int = 2, distinct: int = 0) -> Case:
     """With `distinct` values, nearly every choice is a tie."""
     random = torch.Generator().manual_seed(seed)
@@ -203,10 +214,12 @@ def form_case(seed: int, name: str, *, k: int, count: int, size: tuple[int, int]
     random, canvas = torch.Generator().manual_seed(seed), (-(-size[0] // 32) * 32, -(-size[1] // 32) * 32)
     extents = {
         "box_masks": {"mask_size": 28},
+        "sampled_masks": {"form": "box_masks", "mask_size": 28, "pasting": "sample"},
+        "keypoints": {"keypoints": 17},
         "map_masks": {"mask_stride": 4},
         "polygons": {"rays": 7 if k < 9 else 36},
     }
-    form = form_of(Postprocess(score_threshold=0, max_detections=k, form=name, **extents.get(name, {})))
+    form = form_of(Postprocess(score_threshold=0, max_detections=k, **{"form": name} | extents.get(name, {})))
     boxes, shapes = random_boxes(random, k, size), torch.rand(form.spec(canvas).shape, generator=random)
     if name == "polygons":
         shapes = (boxes[:, None, :2] + shapes * (boxes[:, None, 2:] - boxes[:, None, :2])).clamp(min=0)

@@ -5,13 +5,13 @@ or copied. Each form does that on the host, and as the plans in `plans.py` on a 
 """
 
 from deploycc.bundle.manifest import Postprocess
-from deploycc.forms.base import Boxes, Form
-from deploycc.forms.box_masks import BoxMasks
+from deploycc.forms.base import Boxes, Form, Keypoints
+from deploycc.forms.box_masks import BoxMasks, SampledMasks
 from deploycc.forms.maps import MapMasks, Segments
 from deploycc.forms.polygons import Polygons
 
-_FORMS: dict[str, type[Form]] = {kind.name: kind for kind in (BoxMasks, MapMasks, Segments, Polygons, Boxes)}
+_FORMS: dict[str, type[Form]] = {kind.name: kind for kind in (BoxMasks, MapMasks, Segments, Polygons, Boxes, Keypoints)}
 
 
 def form_of(settings: Postprocess) -> Form:
-    return _FORMS[settings.form](settings)
+    return (SampledMasks if settings.pasting == "sample" else _FORMS[settings.form])(settings)

@@ -21,6 +21,7 @@ from deploycc.record import Record
 _ROW_ALIGNMENT = 16  # The kernels pad each row of a crop to this many bytes.
 _RUNS = 128  # A program takes this many runs of _ROW_ALIGNMENT pixels at a time.
 _KERNELS = "deploycc.kernels.paste"
+_FORMS = ("boxes", "box_masks", "map_masks", "segments", "polygons", "sampled_masks", "keypoints")  # As in the kernels.
 _SIZES = ("height", "width", "source_height", "source_width")
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -34,7 +35,7 @@ class RuntimePlans(Record):
     @classmethod
     def make(cls, manifest: Manifest) -> Self:
         form = form_of(manifest.postprocess)
-        paste = paste_plan(form) if form.output else None
+        paste = paste_plan(form) if form.has_masks else None
         return cls(resize=resize_plan(manifest.preprocess.resampler), place=place_plan(form), paste=paste)
 
 
@@ -49,26 +50,28 @@ def _shapes(plan: PlanBuilder, form: Form) -> Buffer:
 
 def _geometry(form: Form, shapes: Buffer) -> dict[str, Any]:
     """What each kernel is told about the form and the image."""
+    settings = form.settings
     return {
         "shapes": shapes,
         "sizes": [*shapes.shape[-2:], *map(builder.Size, _SIZES)],
-        "FORM": ("boxes", "box_masks", "map_masks", "segments", "polygons").index(form.name),
-        "EXTENT": form.settings.mask_size or form.settings.rays or form.settings.mask_stride or 1,
+        "FORM": _FORMS.index(form.name),
+        "EXTENT": settings.mask_size or settings.rays or settings.keypoints or settings.mask_stride or 1,
     }
 
 
 def place_plan(form: Form) -> Plan:
-    """One image's count, boxes and shapes -> boxes in the original image, windows, crop offsets and outlines."""
+    """One image's count, boxes and shapes -> boxes in the original image, windows, crop offsets and points."""
     plan, k = PlanBuilder("PlaceBoxes"), form.settings.max_detections
     count, boxes = plan.input("int32", (1,), aligned=False, name="count"), plan.input("float32", (k, 4), name="boxes")
+    points = form.name in ("polygons", "keypoints")
     # A tensor that the form does not use is stood in for by one that it does.
-    geometry = _geometry(form, _shapes(plan, form) if form.boxes_from_masks or form.settings.rays else boxes)
+    geometry = _geometry(form, _shapes(plan, form) if form.boxes_from_masks or points else boxes)
     placed = windows = offsets = outlines = plan.output("float32", (k, 4), name="placed")
-    if form.output:
+    if form.has_masks:
         windows = plan.output("int32", (k, 4), name="windows")
         offsets = plan.output("int64", (k + 1,), aligned=False, name="offsets")
-    if form.settings.rays:
-        outlines = plan.output("float32", (k, form.settings.rays, 2), aligned=False, name="outlines")
+    if points:
+        outlines = plan.output(*form.spec(), aligned=False, name="outlines")
     warps = max(1, min(16, power_of_two(k) // 32))
     plan.variant()
     if form.boxes_from_masks:
@@ -136,7 +139,7 @@ def unpack(results: Arrays, count: int, packed: NDArray[np.uint8] | None) -> Pla
     )
     assert boxes is not None
     if windows is None or packed is None:
-        return Placed(boxes)
+        return Placed(boxes, points=outlines)
     crops, offsets = [], results["offsets"]
     for (x1, y1, x2, y2), start, end in zip(windows.tolist(), offsets[:-1], offsets[1:], strict=False):
         pitch = ceil_div(x2 - x1, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
@@ -155,6 +158,6 @@ def place_by_plans(
         values.update(zip((slot.name for slot in plan.outputs), results, strict=True))
 
     step(place_plan(form))
-    if form.output:
+    if form.has_masks:
         step(paste_plan(form), count=count, crop_bytes=int(values["offsets"][-1]))
     return unpack(values, count, values.get("crops"))

@@ -66,7 +66,7 @@ def _decode_axis(
     size = high - low
     centre = shift * size + (low + 0.5 * size)
     # `where`, unlike `minimum`, keeps a NaN, so that the size test drops the box as PyTorch's does.
-    half = 0.5 * (tl.exp(tl.where(growth > CAP, CAP, growth)) * size)
+    half = 0.5 * (tl.exp(tl.where(growth > CAP[1], CAP[1], tl.where(growth < CAP[0], CAP[0], growth))) * size)
     low, high = centre - half, centre + half
     low = tl.where(low < 0, 0.0, tl.where(low > limit, limit, low))
     high = tl.where(high < 0, 0.0, tl.where(high > limit, limit, high))
@@ -79,7 +79,7 @@ def decode_boxes(
     delta: tl.tuple,
     image_size: tl.tensor,
     WEIGHTS: tl.constexpr,
-    MAX_GROWTH: tl.constexpr,
+    GROWTH: tl.constexpr,  # The least and the largest dw and dh.
     MIN_SIDE: tl.constexpr,
 ) -> tl.tuple:
     """Apply deltas and clip to the image, whose height and width `image_size` points at.
@@ -89,8 +89,8 @@ def decode_boxes(
     height, width = tl.load(image_size).to(tl.float32), tl.load(image_size + 1).to(tl.float32)
     dx, dy = tl.div_rn(delta[0], WEIGHTS[0]), tl.div_rn(delta[1], WEIGHTS[1])
     dw, dh = tl.div_rn(delta[2], WEIGHTS[2]), tl.div_rn(delta[3], WEIGHTS[3])
-    x1, x2 = _decode_axis(box[0], box[2], dx, dw, width, MAX_GROWTH)
-    y1, y2 = _decode_axis(box[1], box[3], dy, dh, height, MAX_GROWTH)
+    x1, x2 = _decode_axis(box[0], box[2], dx, dw, width, GROWTH)
+    y1, y2 = _decode_axis(box[1], box[3], dy, dh, height, GROWTH)
     return (x1, y1, x2, y2), (x2 - x1 >= MIN_SIDE) & (y2 - y1 >= MIN_SIDE)
 
 

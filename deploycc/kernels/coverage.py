@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from deploycc.kernels.sampling import bilinear_taps, blend, corner_position, ratio
+from deploycc.kernels.sampling import bilinear_taps, blend, corner_position, ratio, taps_around
 
-BOXES, BOX_MASKS, MAP_MASKS, SEGMENTS, POLYGONS = map(tl.constexpr, range(5))
+BOXES, BOX_MASKS, MAP_MASKS, SEGMENTS, POLYGONS, SAMPLED_MASKS, KEYPOINTS = map(tl.constexpr, range(7))
 
 
 @triton.jit
@@ -28,8 +28,28 @@ def _ringed(mask: tl.tensor, y: tl.tensor, x: tl.tensor, M: tl.constexpr) -> tl.
 @triton.jit
 def _in_box(mask: tl.tensor, sizes: tl.tuple, box: tl.tuple, y: tl.tensor, x: tl.tensor, M: tl.constexpr) -> tl.tensor:
     columns, rows = mask_span(box[0], box[2], sizes[5], M), mask_span(box[1], box[3], sizes[4], M)
-    top, bottom, down = bilinear_taps(y - rows[0], M + 2, rows[1])
-    left, right, across = bilinear_taps(x - columns[0], M + 2, columns[1])
+    return _read(mask, bilinear_taps(y - rows[0], M + 2, rows[1]), bilinear_taps(x - columns[0], M + 2, columns[1]), M)
+
+
+@triton.jit
+def sampled_span(low: tl.tensor, high: tl.tensor, limit: tl.tensor) -> tl.tuple:
+    """Along one axis: the visible pixels of a box and one more on each side."""
+    start = tl.where(low > 1, tl.minimum(tl.floor(low) - 1, tl.cast(limit, tl.float32)), 0.0)
+    stop = tl.minimum(tl.ceil(high) + 1, tl.cast(limit, tl.float32))
+    return start.to(tl.int32), tl.where(high > start - 1, stop, start).to(tl.int32)
+
+
+@triton.jit
+def _sampled_taps(at: tl.tensor, low: tl.tensor, high: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    share = tl.div_rn(at.to(tl.float32) + 0.5 - low, high - low)
+    position = tl.where(tl.abs(share) == float("inf"), 0.5, share) * M + 0.5
+    return taps_around(tl.where(position > 0, tl.minimum(position, M + 1.0), 0.0), M + 2)
+
+
+@triton.jit
+def _read(mask: tl.tensor, rows: tl.tuple, columns: tl.tuple, M: tl.constexpr) -> tl.tensor:
+    top, bottom, down = rows
+    left, right, across = columns
     above = blend(_ringed(mask, top, left, M), _ringed(mask, top, right, M), across)
     below = blend(_ringed(mask, bottom, left, M), _ringed(mask, bottom, right, M), across)
     return blend(above, below, down)
@@ -124,6 +144,9 @@ def covers(
     own = shapes + detection.to(tl.int64) * (sizes[0] * sizes[1])
     if FORM == BOX_MASKS:
         inside = _in_box(own, sizes, box, y, x, EXTENT) > THRESHOLD
+    elif FORM == SAMPLED_MASKS:
+        rows, columns = _sampled_taps(y, box[1], box[3], EXTENT), _sampled_taps(x, box[0], box[2], EXTENT)
+        inside = _read(own, rows, columns, EXTENT) >= THRESHOLD
     elif FORM == MAP_MASKS:
         inside = _on_map(own, sizes, y, x, EXTENT) > THRESHOLD
     elif FORM == SEGMENTS:

@@ -114,14 +114,15 @@ def find_candidates(
     tallies: tl.tensor,  # [B, programs, 2]: each program's number of candidates and their largest coordinate
     R: tl.constexpr,
     CLASSES: tl.constexpr,
+    BACKGROUND: tl.constexpr,
     SCORE_THRESHOLD: tl.constexpr,
     WEIGHTS: tl.constexpr,
-    MAX_GROWTH: tl.constexpr,
+    GROWTH: tl.constexpr,
     MIN_SIDE: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_CLASSES: tl.constexpr,
 ) -> None:
-    """Softmax, then decoding of the few pairs that pass the threshold. Class 0 is the background."""
+    """Softmax, then decoding of the few pairs that pass the threshold."""
     image = tl.program_id(1)
     start = image.to(tl.int64) * (R * CLASSES)
     pair = tl.arange(0, BLOCK_R * BLOCK_CLASSES)
@@ -132,9 +133,9 @@ def find_candidates(
     odds = tl.exp(logit - tl.max(logit, 1)[:, None])
     score = tl.reshape(odds / tl.sum(odds, 1)[:, None], (BLOCK_R * BLOCK_CLASSES,))
 
-    alive = inside & (label > 0) & (row < tl.load(roi_counts + image)) & (score > SCORE_THRESHOLD)
+    alive = inside & (label != BACKGROUND) & (row < tl.load(roi_counts + image)) & (score > SCORE_THRESHOLD)
     roi, delta = load_boxes(rois, image * R + row, alive), load_boxes(deltas + start * 4, index, alive)
-    box, usable = decode_boxes(roi, delta, image_sizes + 2 * image, WEIGHTS, MAX_GROWTH, MIN_SIDE)
+    box, usable = decode_boxes(roi, delta, image_sizes + 2 * image, WEIGHTS, GROWTH, MIN_SIDE)
     alive &= usable
     store_boxes(boxes + start * 4, index, box, alive)
     tl.store(scores + start + label * R + row, tl.where(alive, score, 0.0), inside)
@@ -202,6 +203,7 @@ def suppress_class(
     kept_counts: tl.tensor,  # [B, CLASSES - 1]
     R: tl.constexpr,
     CLASSES: tl.constexpr,
+    FIRST_LABEL: tl.constexpr,
     K: tl.constexpr,
     IOU_THRESHOLD: tl.constexpr,
     SHIFT_UP_TO: tl.constexpr,
@@ -209,8 +211,8 @@ def suppress_class(
     BLOCK: tl.constexpr,
 ) -> None:
     """NMS in one class, on that class's own boxes."""
-    image, label = tl.program_id(1), tl.program_id(0) + 1
-    segment = image * (CLASSES - 1) + label - 1
+    image, label = tl.program_id(1), tl.program_id(0) + FIRST_LABEL
+    segment = image * (CLASSES - 1) + tl.program_id(0)
     start = image.to(tl.int64) * (R * CLASSES)
     boxes += start * 4
     row = tl.arange(0, BLOCK)

@@ -1,7 +1,7 @@
 """The steps after an engine: find each mask's window in the original image, and paste the mask inside it.
 
 `sizes` is the last two dimensions of `shapes`, the resized image's height and width, and the original's. EXTENT is a
-box mask's side, a map's stride, or a polygon's number of vertices. Pixels are handed out in runs of ROW_ALIGNMENT in
+box mask's side, a map's stride, or a number of vertices or keypoints. Pixels are handed out in runs of ROW_ALIGNMENT in
 one row, each of which is one wide store.
 """
 
@@ -9,7 +9,17 @@ import triton
 import triton.language as tl
 
 from deploycc.kernels.common import load_box, load_boxes, store_boxes
-from deploycc.kernels.coverage import BOX_MASKS, BOXES, POLYGONS, covers, mask_span, vertex
+from deploycc.kernels.coverage import (
+    BOX_MASKS,
+    BOXES,
+    KEYPOINTS,
+    POLYGONS,
+    SAMPLED_MASKS,
+    covers,
+    mask_span,
+    sampled_span,
+    vertex,
+)
 from deploycc.kernels.sampling import ratio
 
 _FAR = tl.constexpr(0x7FFFFFFF)
@@ -77,7 +87,7 @@ def place_boxes(
     placed: tl.tensor,  # [K, 4] in the original image
     windows: tl.tensor,  # [K, 4] int32: the pixels that each mask can touch, ends excluded
     offsets: tl.tensor,  # [K + 1] int64: where each window starts among the crops, and their total size
-    outlines: tl.tensor,  # [K, EXTENT, 2] in the original image
+    outlines: tl.tensor,  # [K, EXTENT, 2] in the original image, or keypoints [K, EXTENT, 3]
     FORM: tl.constexpr,
     EXTENT: tl.constexpr,
     K: tl.constexpr,
@@ -89,10 +99,19 @@ def place_boxes(
     x1, y1, x2, y2 = load_boxes(boxes, row, real)
     scale_x, scale_y = ratio(sizes[5], sizes[3]), ratio(sizes[4], sizes[2])
     box = (x1 * scale_x, y1 * scale_y, x2 * scale_x, y2 * scale_y)
-    if FORM != BOXES:
+    if FORM == KEYPOINTS:
+        for point in range(EXTENT):
+            at = 3 * (row * EXTENT + point)
+            tl.store(outlines + at, tl.load(shapes + at, row < K) * scale_x, row < K)
+            tl.store(outlines + at + 1, tl.load(shapes + at + 1, row < K) * scale_y, row < K)
+            tl.store(outlines + at + 2, tl.load(shapes + at + 2, row < K), row < K)
+    elif FORM != BOXES:
         if FORM == BOX_MASKS:
             _, _, left, right = mask_span(box[0], box[2], sizes[5], EXTENT)
             _, _, top, bottom = mask_span(box[1], box[3], sizes[4], EXTENT)
+        elif FORM == SAMPLED_MASKS:
+            left, right = sampled_span(box[0], box[2], sizes[5])
+            top, bottom = sampled_span(box[1], box[3], sizes[4])
         elif FORM == POLYGONS:
             right = tl.zeros((BLOCK,), tl.int32)
             left, top, bottom = right + _FAR, right + _FAR, right

@@ -32,9 +32,10 @@ def rank_and_decode(
     A: tl.constexpr,
     K: tl.constexpr,
     CELL_ANCHORS: tl.constexpr,  # [levels, A, 4], flattened
+    STRIDES: tl.constexpr,  # By level; zeros if they follow from the sizes.
     MIN_SCORE: tl.constexpr,
     WEIGHTS: tl.constexpr,
-    MAX_GROWTH: tl.constexpr,
+    GROWTH: tl.constexpr,
     MIN_SIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -43,6 +44,10 @@ def rank_and_decode(
     head, _anchors = open_segment(heads, heights, widths, pitch, A)
     width = pick(widths, level)
     stride_x, stride_y = canvas_width // width, canvas_height // pick(heights, level)
+    if STRIDES[0] > 0:
+        for i in tl.static_range(len(heads)):
+            stride_x = tl.where(level == i, STRIDES[i], stride_x)
+        stride_y = stride_x
     candidates += segment * capacity
     total = tl.load(found + segment)
     start = tl.program_id(0) * BLOCK
@@ -65,7 +70,7 @@ def rank_and_decode(
             tl.load(deltas + 3 * head[2], top, 0.0).to(tl.float32),
         )
         anchor = (x + x1, y + y1, x + x2, y + y2)
-        box, usable = decode_boxes(anchor, delta, image_sizes + 2 * image, WEIGHTS, MAX_GROWTH, MIN_SIDE)
+        box, usable = decode_boxes(anchor, delta, image_sizes + 2 * image, WEIGHTS, GROWTH, MIN_SIDE)
         logit = key_score(key)
         usable &= 1 / (1 + tl.exp(-logit)) >= MIN_SCORE
         tl.store(keys + segment * K + rank, tl.where(usable, pack_key(logit, level * K + rank), NO_KEY), top)

@@ -1,9 +1,11 @@
-"""RoIAlign over a whole feature pyramid in one launch."""
+"""RoIAlign or RoIPool over a whole feature pyramid in one launch."""
 
 import triton
 import triton.language as tl
 
 from deploycc.kernels.common import load_box, pick
+
+AVERAGE, MAX, CORNER_MAX, POOL, MMCV_POOL = map(tl.constexpr, range(5))
 
 
 @triton.jit
@@ -47,6 +49,99 @@ def _taps(axis: tl.tuple, step: tl.tensor, extent: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _align(
+    planes: tl.tensor,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    wanted: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    GROUP: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tensor:
+    """The sum or the maximum over each bin's samples."""
+    pooled = tl.zeros(wanted.shape, tl.float32)
+    if MODE != AVERAGE:
+        pooled += tl.where(rows[2] * columns[2] > 0, -float("inf"), 0.0)
+    row_step = 0
+    while row_step < rows[4]:
+        top, bottom, down, row_on_map, row_exists = _taps(rows, row_step, height)
+        column_step = 0
+        while column_step < columns[4]:
+            left, right, across, column_on_map, column_exists = _taps(columns, column_step, width)
+            read = wanted & (row_on_map & column_on_map)
+            a = tl.load(planes + (top * width + left) * GROUP, read, 0.0).to(tl.float32)
+            b = tl.load(planes + (top * width + right) * GROUP, read, 0.0).to(tl.float32)
+            c = tl.load(planes + (bottom * width + left) * GROUP, read, 0.0).to(tl.float32)
+            d = tl.load(planes + (bottom * width + right) * GROUP, read, 0.0).to(tl.float32)
+            weights = ((1 - down) * (1 - across), (1 - down) * across, down * (1 - across), down * across)
+            if MODE == CORNER_MAX:
+                value = tl.maximum(a * weights[0], b * weights[1])
+                value = tl.maximum(value, tl.maximum(c * weights[2], d * weights[3]))
+            else:
+                value = tl.fma(a, weights[0], pooled if MODE == AVERAGE else tl.zeros_like(pooled))
+                value = tl.fma(d, weights[3], tl.fma(c, weights[2], tl.fma(b, weights[1], value)))
+            if MODE != AVERAGE:
+                value = tl.where(row_exists & column_exists, tl.maximum(pooled, value), pooled)
+            pooled = value
+            column_step += 1
+        row_step += 1
+    return pooled
+
+
+@triton.jit
+def _pool_edges(
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    place: tl.tensor,
+    extent: tl.tensor,
+    BINS: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tuple:
+    """Along one axis: each RoIPool bin's first pixel, and the one after its last."""
+    at, bins, limit = place.to(tl.float32), tl.cast(BINS, tl.float32), extent.to(tl.float32)
+    if MODE == POOL:
+        low = tl.where(low < 0, -1.0, 1.0) * tl.floor(tl.abs(low * scale) + 0.5)
+        high = tl.where(high < 0, -1.0, 1.0) * tl.floor(tl.abs(high * scale) + 0.5)
+        size = tl.div_rn(tl.maximum(high - low + 1, 1.0), bins)
+        first, stop = tl.floor(at * size) + low, tl.ceil((at + 1) * size) + low
+    else:
+        size = tl.div_rn((high + 1) * scale - low * scale, bins)
+        first, stop = tl.floor(at * size + low * scale), tl.where(size > 0, tl.ceil((at + 1) * size + low * scale), 0.0)
+    return tl.minimum(tl.maximum(first, 0.0), limit).to(tl.int32), tl.minimum(tl.maximum(stop, 0.0), limit).to(tl.int32)
+
+
+@triton.jit
+def _pool(
+    planes: tl.tensor,
+    box: tl.tuple,
+    scale: tl.tensor,
+    cell: tl.tensor,
+    wanted: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    GROUP: tl.constexpr,
+    OUT_H: tl.constexpr,
+    OUT_W: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tensor:
+    """The largest of each bin's pixels, or 0 if it has none."""
+    top, bottom = _pool_edges(box[1], box[3], scale, cell // OUT_W, height, OUT_H, MODE)
+    left, right = _pool_edges(box[0], box[2], scale, cell % OUT_W, width, OUT_W, MODE)
+    pooled = tl.full(wanted.shape, -float("inf"), tl.float32)
+    rows, columns = tl.max(bottom - top), tl.max(right - left)
+    step = 0
+    while step < tl.maximum(rows, 0) * columns:
+        y, x = top + step // columns, left + step % columns
+        read = wanted & ((y < bottom) & (x < right))
+        value = tl.load(planes + (y * width + x) * GROUP, read, 0.0).to(tl.float32)
+        pooled = tl.where(read, tl.maximum(pooled, value), pooled)
+        step += 1
+    return tl.where((bottom > top) & (right > left), pooled, 0.0)
+
+
+@triton.jit
 def _plane_starts(
     item: tl.tensor, channel: tl.tensor, pixels: tl.tensor, C: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
@@ -75,7 +170,7 @@ def pyramid_roi_align(
     OUT_W: tl.constexpr,
     SAMPLES: tl.constexpr,  # For each bin and axis; 0 is adaptive.
     ALIGNED: tl.constexpr,
-    MAX: tl.constexpr,
+    MODE: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_BINS: tl.constexpr,
 ) -> None:
@@ -103,33 +198,14 @@ def pyramid_roi_align(
             gain = tl.where(area >= LEVEL_AREAS[i], GAINS[i], gain)
         height, width = pick(heights, level), pick(widths, level)
         planes = pick(features, level) + _plane_starts(image, channel, height * width, C, IN_GROUP)
-        rows = _bins(y1 * scale, y2 * scale, cell // OUT_W, height, OUT_H, SAMPLES, ALIGNED)
-        columns = _bins(x1 * scale, x2 * scale, cell % OUT_W, width, OUT_W, SAMPLES, ALIGNED)
-        if MAX:
-            pooled += tl.where(rows[2] * columns[2] > 0, -float("inf"), 0.0)
-
-        row_step = 0
-        while row_step < rows[4]:
-            top, bottom, down, row_on_map, row_exists = _taps(rows, row_step, height)
-            column_step = 0
-            while column_step < columns[4]:
-                left, right, across, column_on_map, column_exists = _taps(columns, column_step, width)
-                read = (channel < C) & ((cell < BINS) & row_on_map & column_on_map)
-                a = tl.load(planes + (top * width + left) * IN_GROUP, read, 0.0).to(tl.float32)
-                b = tl.load(planes + (top * width + right) * IN_GROUP, read, 0.0).to(tl.float32)
-                c = tl.load(planes + (bottom * width + left) * IN_GROUP, read, 0.0).to(tl.float32)
-                d = tl.load(planes + (bottom * width + right) * IN_GROUP, read, 0.0).to(tl.float32)
-                value = tl.zeros_like(pooled) if MAX else pooled
-                value = tl.fma(a, (1 - down) * (1 - across), value)
-                value = tl.fma(b, (1 - down) * across, value)
-                value = tl.fma(c, down * (1 - across), value)
-                value = tl.fma(d, down * across, value)
-                if MAX:
-                    value = tl.where(row_exists & column_exists, tl.maximum(pooled, value), pooled)
-                pooled = value
-                column_step += 1
-            row_step += 1
-        pooled *= gain if MAX else gain / tl.maximum(rows[2] * columns[2], 1.0)
+        box, wanted = (x1, y1, x2, y2), (channel < C) & (cell < BINS)
+        if MODE >= POOL:
+            pooled = gain * _pool(planes, box, scale, cell, wanted, height, width, IN_GROUP, OUT_H, OUT_W, MODE)
+        else:
+            rows = _bins(y1 * scale, y2 * scale, cell // OUT_W, height, OUT_H, SAMPLES, ALIGNED)
+            columns = _bins(x1 * scale, x2 * scale, cell % OUT_W, width, OUT_W, SAMPLES, ALIGNED)
+            pooled = _align(planes, rows, columns, wanted, height, width, IN_GROUP, MODE)
+            pooled *= gain / tl.maximum(rows[2] * columns[2], 1.0) if MODE == AVERAGE else gain
 
     if out.dtype.element_ty == tl.int8:
         # At 1.5 * 2^23, FP32 has no fraction left, so adding that rounds to the nearest even integer.

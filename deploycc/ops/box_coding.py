@@ -17,6 +17,7 @@ class BoxCoding(Record):
 
     weights: tuple[float, float, float, float] = (1.0, 1.0, 1.0, 1.0)
     max_growth: float = math.log(1000 / 16)  # The cap on dw and dh.
+    min_growth: float | None = None  # MMDetection caps them from below too.
     min_side: float = 1e-3  # After clipping, a box with a shorter side is dropped.
 
     def decode(self, boxes: Tensor, deltas: Tensor, image_size: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,7 +27,7 @@ class BoxCoding(Record):
         deltas = deltas.float() / boxes.new_tensor(self.weights)
         size = boxes[..., 2:] - boxes[..., :2]
         centre = deltas[..., :2] * size + (boxes[..., :2] + 0.5 * size)
-        half = 0.5 * (deltas[..., 2:].clamp(max=self.max_growth).exp() * size)
+        half = 0.5 * (deltas[..., 2:].clamp(self.min_growth, self.max_growth).exp() * size)
         limit = image_size.flip(0).float()
         low, high = ((corner.clamp(min=0)).minimum(limit) for corner in (centre - half, centre + half))
         return torch.cat([low, high], -1), (high - low >= self.min_side).all(-1)
@@ -39,7 +40,7 @@ class BoxCoding(Record):
         deltas = deltas / [[[weight]] for weight in self.weights]
         size = boxes.slice(1, 2, 4) - boxes.slice(1, 0, 2)
         centre = deltas.slice(1, 0, 2) * size + (boxes.slice(1, 0, 2) + size * 0.5)
-        half = g.Exp(g.Min(deltas.slice(1, 2, 4), self.max_growth)) * size * 0.5
+        half = g.Exp(g.Clip(deltas.slice(1, 2, 4), self.min_growth, self.max_growth)) * size * 0.5
         limit = g.Gather(image_sizes.to("float32"), [1, 0], axis=1).unsqueeze(2, 3)
         low, high = (g.Min(g.Max(corner, 0.0), limit) for corner in (centre - half, centre + half))
         large = high - low >= self.min_side
@@ -48,4 +49,5 @@ class BoxCoding(Record):
 
     def constants(self) -> dict[str, Any]:
         """As the kernels take them."""
-        return {"WEIGHTS": self.weights, "MAX_GROWTH": self.max_growth, "MIN_SIDE": self.min_side}
+        least = -1e30 if self.min_growth is None else self.min_growth
+        return {"WEIGHTS": self.weights, "GROWTH": (least, self.max_growth), "MIN_SIDE": self.min_side}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from pydantic import Field
@@ -23,7 +23,7 @@ class BoxNms(PluginOp):
     """logits [B, R, classes], deltas [B, R, 4 classes], rois [B, R, 4], roi_count [B, 1], image_sizes [B, 2]
     -> count [B, 1], boxes [B, K, 4], scores [B, K], labels [B, K].
 
-    Class 0 is the background. Every other (RoI, class) pair above the score threshold is a candidate.
+    Every (RoI, class) pair above the score threshold is a candidate, unless the class is the background.
     """
 
     score_threshold: float = Field(ge=0, le=1)
@@ -34,6 +34,7 @@ class BoxNms(PluginOp):
     # to the boxes. That rounds them by some thousandths of a pixel, which decides overlaps that lie on the
     # threshold, in about one photo in forty. Adding the same gives the same detections.
     shift_up_to: int = 0
+    first_label: Literal[0, 1] = 1  # 1 if the first class is the background, and 0 if the last is.
 
     def half_inputs(self, inputs: int) -> range:
         return range(2)
@@ -49,7 +50,7 @@ class BoxNms(PluginOp):
             scores = logits.float().softmax(1)
             boxes, usable = self.coding.decode(rois[:, None], deltas.unflatten(1, (-1, 4)), image_size)
             usable &= scores > self.score_threshold
-            usable[:, 0] = False
+            usable[:, self.first_label - 1] = False
             usable[max(int(count), 0) :] = False
             boxes, scores, labels = boxes[usable], scores[usable], torch.where(usable)[1].int()
             moved = boxes + labels[:, None] * (boxes.max() + 1) if 0 < len(boxes) <= self.shift_up_to else boxes
@@ -63,12 +64,15 @@ class BoxNms(PluginOp):
         scores = g.Transpose(g.Softmax(logits.to("float32")), perm=[0, 2, 1])
         deltas = g.Transpose(deltas.to("float32").reshape(0, 0, -1, 4), perm=[0, 3, 2, 1])
         boxes, usable = self.coding.decode_body(g, g.Transpose(rois, perm=[0, 2, 1]).unsqueeze(2), deltas, image_sizes)
-        real = (g.arange(r) < roi_count.to("int64").unsqueeze(2)) & (g.arange(classes).unsqueeze(1) > 0)
+        label = g.arange(classes).unsqueeze(1)
+        real = (g.arange(r) < roi_count.to("int64").unsqueeze(2)) & (
+            label > 0 if self.first_label else label < classes - 1
+        )
         alive = usable & real & (scores > self.score_threshold)
         scores = g.Where(alive, scores, suppression.DEAD)
         few = g.ReduceSum(alive.to("float32"), [1, 2]) <= float(self.shift_up_to)
         largest = g.ReduceMax(g.Where(alive, g.ReduceMax(boxes, [3], keepdims=0), 0.0), [1, 2])
-        shift = g.Where(few, largest + 1.0, 0.0) * g.arange(classes).to("float32").unsqueeze(1)
+        shift = g.Where(few, largest + 1.0, 0.0) * label.to("float32")
         scores = suppression.nms_body(
             g,
             (boxes + shift.unsqueeze(3)).reshape(-1, r, 4),
@@ -90,7 +94,7 @@ class BoxNms(PluginOp):
         if r > suppression.MAX_ROWS:
             raise InputError(
                 f"The box NMS plugin takes at most {suppression.MAX_ROWS} proposals an image, and the model has "
-                f"{r}. Lower its rpn_post_nms_top_n_test and export it again."
+                f"{r}. Lower its number of proposals after NMS and export it again."
             )
         k = min(self.max_detections, r)
         scores = plan.scratch("float32", batch, classes, r)
@@ -114,6 +118,7 @@ class BoxNms(PluginOp):
             tallies=tallies,
             R=r,
             CLASSES=classes,
+            BACKGROUND=0 if self.first_label else classes - 1,
             SCORE_THRESHOLD=self.score_threshold,
             **self.coding.constants(),
             BLOCK_R=rows,
@@ -130,6 +135,7 @@ class BoxNms(PluginOp):
             kept_counts=kept_counts,
             R=r,
             CLASSES=classes,
+            FIRST_LABEL=self.first_label,
             K=k,
             IOU_THRESHOLD=suppression.fp32_threshold(self.iou_threshold),
             SHIFT_UP_TO=self.shift_up_to,

@@ -26,7 +26,7 @@ class Proposals(PluginOp):
     """canvas [B, 3, H, W], image_sizes [B, 2], *heads -> count [B, 1], boxes [B, K, 4], logits [B, K].
 
     There is a head [B, 5A, h, w] for each level: A objectness logits, then four deltas for each anchor. Only
-    the canvas's shape is read: a level's anchors are H // h and W // w apart.
+    the canvas's shape is read.
     """
 
     cell_anchors: tuple[tuple[tuple[float, float, float, float], ...], ...]  # [levels, A, 4], around (0, 0)
@@ -35,6 +35,7 @@ class Proposals(PluginOp):
     iou_threshold: float = Field(ge=0, le=1)
     min_score: float = 0.0  # The least sigmoid of a logit that is kept.
     coding: BoxCoding = BoxCoding()
+    strides: tuple[int, ...] = ()  # Between each level's anchors. If empty, torchvision's H // h and W // w.
 
     @model_validator(mode="after")
     def _same_anchor_count(self) -> Self:
@@ -45,6 +46,9 @@ class Proposals(PluginOp):
     @property
     def per_cell(self) -> int:
         return len(self.cell_anchors[0])
+
+    def _strides(self, level: int, down: Any, across: Any) -> tuple[Any, Any]:
+        return (self.strides[level],) * 2 if self.strides else (down, across)
 
     def half_inputs(self, inputs: int) -> range:
         return range(2, inputs)
@@ -66,7 +70,8 @@ class Proposals(PluginOp):
                 logits = cells[..., : self.per_cell].flatten()
                 top = logits.argsort(descending=True, stable=True)[: self.pre_nms_top_k]
                 cell, shape = top // self.per_cell, top % self.per_cell
-                x, y = cell % width * (canvas.shape[3] // width), cell // width * (canvas.shape[2] // height)
+                down, across = self._strides(level, canvas.shape[2] // height, canvas.shape[3] // width)
+                x, y = cell % width * across, cell // width * down
                 anchors = torch.stack([x, y, x, y], 1) + cells.new_tensor(self.cell_anchors[level])[shape]
                 deltas = cells[..., self.per_cell :].reshape(-1, 4)[top]
                 boxes, usable = self.coding.decode(anchors, deltas, image_size)
@@ -81,13 +86,14 @@ class Proposals(PluginOp):
         canvas, image_sizes, *heads = inputs
         a, k = self.per_cell, self.pre_nms_top_k
         levels = []
-        for head, cell_anchors in zip(heads, self.cell_anchors, strict=True):
+        for level, (head, cell_anchors) in enumerate(zip(heads, self.cell_anchors, strict=True)):
             height, width = head.size(2), head.size(3)
             flat = g.Transpose(head.slice(1, 0, a), perm=[0, 2, 3, 1]).reshape(0, -1)
             logits, top = suppression.top_k_body(g, flat.to("float32"), k)
             cell = top // a
             shape, row = top - cell * a, cell // width
-            x, y = (cell - row * width) * (canvas.size(3) // width), row * (canvas.size(2) // height)
+            down, across = self._strides(level, canvas.size(2) // height, canvas.size(3) // width)
+            x, y = (cell - row * width) * across, row * down
             shifts = g.Concat(*(shift.unsqueeze(1) for shift in (x, y, x, y)), axis=1).to("float32")
             anchors = shifts + g.Transpose(g.Gather(cell_anchors, shape), perm=[0, 2, 1])
             channels = (shape * 4).unsqueeze(1) + [[a + i] for i in range(4)]
@@ -138,6 +144,7 @@ class Proposals(PluginOp):
                 A=a,
                 K=k,
                 CELL_ANCHORS=tuple(x for level in self.cell_anchors for anchor in level for x in anchor),
+                STRIDES=self.strides[:levels] or (0,) * levels,
                 MIN_SCORE=self.min_score,
                 **self.coding.constants(),
                 BLOCK=search.BLOCK,

@@ -1,13 +1,14 @@
 """Resize an image and place it at the top left of the engine's canvas.
 
-The runtime does this before the engine, because plugins cannot take uint8. Only OpenCV's resampler rounds to whole
-grey levels.
+The runtime does this before the engine, because plugins cannot take uint8. OpenCV's and Pillow's resamplers round to
+whole grey levels.
 """
 
 from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from deploycc.bundle.manifest import Resampler
 from deploycc.plans.builder import PlanBuilder, Size, ceil_div
@@ -17,7 +18,7 @@ from deploycc.plans.schema import Plan
 Taps = tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]
 
 
-def _taps_around(position: NDArray[np.float32], source: int) -> Taps:
+def taps_around(position: NDArray[np.float32], source: int) -> Taps:
     near = np.minimum(position.astype(np.intp), source - 1)
     return near, np.minimum(near + 1, source - 1), position - near.astype(np.float32)
 
@@ -25,7 +26,7 @@ def _taps_around(position: NDArray[np.float32], source: int) -> Taps:
 def bilinear_taps(at: NDArray[np.integer], source: int, target: int) -> Taps:
     """For the target pixels `at`, with half-pixel centres."""
     scale = float(np.float32(source) / np.float32(target))
-    return _taps_around(np.maximum((at + 0.5) * scale - 0.5, 0).astype(np.float32), source)  # As PyTorch rounds.
+    return taps_around(np.maximum((at + 0.5) * scale - 0.5, 0).astype(np.float32), source)  # As PyTorch rounds.
 
 
 def corner_positions(source: int, target: int) -> NDArray[np.float32]:
@@ -51,10 +52,16 @@ def resize_pad(
 
         out[:, : size[0], : size[1]] = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).transpose(2, 0, 1)
         return out
+    if resampler == "pillow":
+        resized = Image.fromarray(image)
+        for height in (len(image), size[0]):  # Across first. Left to itself, Pillow's order depends on its version.
+            resized = resized.resize((size[1], height), Image.Resampling.BILINEAR)
+        out[:, : size[0], : size[1]] = np.asarray(resized).transpose(2, 0, 1)
+        return out
     down, across = (
         bilinear_taps(np.arange(target), source, target)
         if resampler == "torch"
-        else _taps_around(corner_positions(source, target), source)
+        else taps_around(corner_positions(source, target), source)
         for source, target in zip(image.shape, size, strict=False)
     )
     # Only rows that are read are widened to floats, which is few of a large photo's.

@@ -46,6 +46,9 @@ def records(found: Detections, file_name: str, image_id: int) -> Iterator[dict[s
             record["segmentation"] = encode_mask(found.windows[at], found.crops[at], found.image_size)
         if found.polygons is not None:
             record["polygon"] = found.polygons[at].ravel().tolist()
+        if found.keypoints is not None:
+            record["keypoints"] = [value for x, y, _ in found.keypoints[at].tolist() for value in (x, y, 1)]
+            record["keypoint_scores"] = found.keypoints[at, :, 2].tolist()
         yield record
 
 

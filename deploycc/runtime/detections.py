@@ -18,7 +18,7 @@ class Detections:
     """N detections, best first, in pixels of the original image.
 
     A mask is held as a crop, the part inside its window. `masks` makes the full-size ones on first use. A model that
-    finds only boxes has no windows and no crops.
+    finds no masks has no windows and no crops.
     """
 
     boxes: NDArray[np.float32]  # [N, 4]: x1, y1, x2, y2
@@ -28,6 +28,7 @@ class Detections:
     crops: Sequence[NDArray[np.bool_]] = field(repr=False)
     image_size: tuple[int, int]  # Height, width.
     polygons: NDArray[np.float32] | None = field(default=None, repr=False)  # [N, vertices, 2]: x, y
+    keypoints: NDArray[np.float32] | None = field(default=None, repr=False)  # [N, keypoints, 3]: x, y, logit
     has_masks: bool = field(default=True, repr=False)
     panoptic: bool = field(default=False, repr=False)  # Whether the masks are segments, which never overlap.
 
@@ -36,7 +37,7 @@ class Detections:
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
-        """[N, H, W], or None from a model that finds only boxes."""
+        """[N, H, W], or None from a model that finds no masks."""
         if not self.has_masks:
             return None
         masks = np.zeros((len(self), *self.image_size), np.bool_)
@@ -65,16 +66,16 @@ class Detections:
         panoptic: bool = False,
     ) -> Self:
         """`scores` and `labels` may be padded. A segment that lay wholly in the canvas's padding is dropped."""
-        boxes, windows, crops, polygons = placed
+        boxes, windows, crops, points = placed
         scores, labels = scores[: len(boxes)].copy(), labels[: len(boxes)].copy()
         if windows is None or crops is None:
-            return cls(boxes, scores, labels, np.zeros((0, 4), np.int32), (), size, has_masks=False)
+            return cls(boxes, scores, labels, np.zeros((0, 4), np.int32), (), size, keypoints=points, has_masks=False)
         if panoptic:
             kept = np.flatnonzero(windows[:, 2]).tolist()
             return cls(
                 boxes[kept], scores[kept], labels[kept], windows[kept], [crops[i] for i in kept], size, panoptic=True
             )
-        return cls(boxes, scores, labels, windows, crops, size, polygons)
+        return cls(boxes, scores, labels, windows, crops, size, points)
 
     @classmethod
     def from_masks(

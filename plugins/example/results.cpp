@@ -69,6 +69,10 @@ void ResultsFile::add(const ImageFile& file, const Picture& picture, const deplo
                                       {"counts", compress(runs_of(one.mask, picture.width, picture.height))}};
         }
         if (!one.polygon.empty()) record["polygon"] = one.polygon;
+        for (std::size_t at = 0; at < one.keypoints.size(); ++at) {
+            record["keypoints"].push_back(at % 3 == 2 ? 1.0F : one.keypoints[at]);
+            if (at % 3 == 2) record["keypoint_scores"].push_back(one.keypoints[at]);
+        }
         out_ << separator_ << record.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
         separator_ = ",\n";
     }

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bench.cases import assert_same, box_nms_case
 from bench.gpu.rig import plan_for
 from deploycc import InputError
-from deploycc.ops import BoxNms
+from deploycc.ops import BoxCoding, BoxNms
 from tests.support.forms import all_forms, run_kernels
 from tests.support.models import tiny_model
 
@@ -52,6 +52,8 @@ def one_class(boxes, label, dtype=torch.float32, **options):
     iou_threshold=st.sampled_from([0, 0.3, 0.5, 1]),
     max_detections=st.sampled_from([1, 7, 40]),
     shift_up_to=st.sampled_from([0, 100]),
+    first_label=st.integers(0, 1),
+    coding=st.sampled_from([BoxCoding(), BoxCoding(min_growth=-0.5, min_side=0)]),
     dtype=st.sampled_from([torch.float32, torch.float16]),
 )
 def test_every_form_equals_the_reference(interpreter, seed, **options):

@@ -10,7 +10,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.models.detection.transform import resize_boxes
 from torchvision.ops import masks_to_boxes
 
-from bench.cases import mask_nms_case, random_boxes
+from bench.cases import form_case, mask_nms_case, random_boxes
 from deploycc.bundle.manifest import Postprocess
 from deploycc.forms import form_of
 from deploycc.forms.plans import place_by_plans
@@ -193,3 +193,35 @@ def test_wild_shapes_stay_inside_the_image(interpreter, name, wild):
     outputs[form.output] = np.full((1, 4, 2), wild, np.float32)
     windows = place_by_plans(interpreter.run, form, outputs, (16, 8), (9, 9)).windows
     assert ((windows >= 0) & (windows <= 9)).all()
+
+
+@settings(max_examples=10)
+@given(seed=st.integers(0, 999), source=SIDES, size=st.tuples(st.integers(4, 16), st.integers(90, 600)))
+def test_the_pillow_kernel_gives_pillows_bytes(interpreter, seed, source, size):
+    image = np.random.default_rng(seed).integers(0, 256, (*source, 3), np.uint8)
+    canvas = (size[0] + 1, size[1] + 3)
+    rows, parameters = image[..., ::-1].reshape(len(image), -1), resize_parameters(image, size, canvas) | {"bgr": 1}
+    actual, *_ = interpreter.run(resize_plan("pillow"), [rows], **parameters)
+    np.testing.assert_array_equal(actual, resize_pad(image, size, canvas, "pillow"))
+
+
+@pytest.mark.parametrize("source", [(17, 31), (130, 210)])
+def test_sampled_masks_equal_grid_sample(interpreter, source):
+    form, outputs = form_case(0, "sampled_masks", k=6, count=5, size=(40, 60))
+    boxes, masks = outputs["boxes"], outputs["masks"]
+    boxes[4, 2] = boxes[4, 0] = 20.1
+    x1, y1, x2, y2 = resize_boxes(torch.from_numpy(boxes[:4]), (40, 60), source)[:, :, None, None].unbind(1)
+    y, x = torch.arange(source[0])[:, None] + 0.5, torch.arange(source[1]) + 0.5
+    grid = torch.stack(torch.broadcast_tensors((x - x1) / (x2 - x1), (y - y1) / (y2 - y1)), 3) * 2 - 1
+    soft = torch.nn.functional.grid_sample(torch.from_numpy(masks[:4, None]), grid, align_corners=False)[:, 0].numpy()
+    kernels, host = both_ways(interpreter, form, 5, boxes, masks, (40, 60), source)
+    for found in kernels, host:
+        assert not ((found.masks[:4] != (soft >= 0.5)) & (np.abs(soft - 0.5) > 1e-4)).any()
+    assert (kernels.masks[4] == host.masks[4]).all() and host.masks[4].any(0).sum() == 3  # A box with no width.
+
+
+def test_keypoints_are_scaled_back_and_keep_their_logits(interpreter):
+    form, outputs = form_case(0, "keypoints", k=5, count=3, size=(40, 60))
+    for found in both_ways(interpreter, form, 3, outputs["boxes"], outputs["keypoints"], (40, 60), (80, 240)):
+        np.testing.assert_array_equal(found.keypoints, outputs["keypoints"][:3] * [4, 2, 1])
+        assert found.masks is None

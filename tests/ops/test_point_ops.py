@@ -1,11 +1,12 @@
 """The two plugins of FCOS and PolarMask."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.ops import batched_nms
 
-from bench.cases import class_nms_case, top_k_case
+from bench.cases import class_nms_case, keypoints_case, top_k_case
 from tests.support.forms import all_forms
 
 
@@ -28,3 +29,11 @@ def test_class_nms_equals_torchvision(interpreter, seed, rows, share, k):
     row, label = torch.where(scores[0] > 0)
     best = batched_nms(boxes[0, row], scores[0, row, label], label, op.iou_threshold)[:k]
     assert kept[:count].tolist() == row[best].tolist() and labels[:count].tolist() == label[best].tolist()
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(9, torch.float32), (56, torch.float16)])
+def test_keypoints_equal_torchvisions(interpreter, side, dtype):
+    op, inputs = keypoints_case(0, rows=4, joints=2, side=side, canvas=(60, 90), dtype=dtype)
+    inputs[1][1] = torch.tensor([3.2, 0.4, 90.5, 300.1])  # Several tiles, and more than one for a band.
+    (points,) = all_forms(interpreter, op, inputs, static=False)
+    assert points[:3].all() and not points[3].any()

@@ -32,6 +32,7 @@ def one_level(logits, k, anchor=(0, 0, 1, 1), iou_threshold=0.7):
     post_nms_top_k=st.sampled_from([1, 20, 400]),
     iou_threshold=st.sampled_from([0.3, 0.7]),
     min_score=st.sampled_from([0, 0.6]),
+    strides=st.sampled_from([(), (4, 7, 16)]),
     distinct_logits=st.sampled_from([0, 3]),
     dtype=st.sampled_from([torch.float32, torch.float16]),
     variant=st.integers(0, 1),

@@ -27,14 +27,14 @@ def first_image(rois):
     levels=st.integers(1, 4),
     samples=st.integers(0, 3),
     aligned=st.booleans(),
-    mode=st.sampled_from(["average", "max"]),
+    mode=st.sampled_from(["average", "max", "corner_max", "pool", "mmcv_pool"]),
     dtype=st.sampled_from([torch.float32, torch.float16]),
     variant=st.integers(0, 2),
 )
 def test_every_form_equals_the_reference(interpreter, seed, variant, **options):
     op, inputs = roi_align_case(seed, rois=6, canvas=(45, 70), **options)
-    (pooled,) = all_forms(interpreter, op, inputs, [variant], static=op.samples > 0)
-    assert pooled[0].any() and not pooled[3].any()
+    (pooled,) = all_forms(interpreter, op, inputs, [variant], static=op.samples > 0 and not op.pools_pixels)
+    assert pooled.any() and not pooled[3].any()
 
 
 @settings(max_examples=12)
@@ -119,3 +119,12 @@ def test_adaptive_sampling_has_no_static_form():
     op, inputs = roi_align_case(0, rois=1, channels=1, canvas=(8, 8), size=(1, 1), samples=0)
     with pytest.raises(InputError, match="adaptive sampling"):
         run_body(op, inputs, static=True)
+
+
+@pytest.mark.parametrize(("mode", "bins"), [("pool", [[22, 23], [32, 33]]), ("mmcv_pool", [[22, 24], [32, 34]])])
+def test_the_bins_of_roi_pool(interpreter, mode, bins):
+    """Caffe rounds the box to columns 1 to 3. mmcv spans 0.75 to 4.25, and 0.5 to 3.75 down."""
+    rois = torch.tensor([[1.5, 1, 7.5 if mode == "mmcv_pool" else 6, 6.5], [20, 20, 30, 30]])
+    op = PyramidRoiAlign(size=(2, 2), scales=(0.5,), mode=mode)
+    (pooled,) = all_forms(interpreter, op, [rois, first_image(rois), RAMP], range(3), static=False)
+    assert pooled[0, 0].tolist() == bins and not pooled[1].any()

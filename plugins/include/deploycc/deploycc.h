@@ -52,6 +52,7 @@ struct Detection {
     int label = 0;               // The source model's own, and an index into `Model::classes()`.
     Mask mask;                   // Empty unless `Model::has_masks()`.
     std::vector<float> polygon;  // x, y, x, y, ... for a model that predicts outlines.
+    std::vector<float> keypoints;  // x, y, logit, x, y, logit, ... for a model that predicts them.
 };
 
 using Detections = std::vector<Detection>;  // Best first.

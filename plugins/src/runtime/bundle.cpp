@@ -86,6 +86,12 @@ Size Preprocess::resized(Size source) const {
         const auto scaled = [&](int side) { return static_cast<int>(std::floor(real(side) * first) * second); };
         return {scaled(source.height), scaled(source.width)};
     }
+    if (rounding == Rounding::two_steps) {
+        const double stretch = 1.0 * min_size / shorter;
+        const auto exact = [&, least = shorter](int side) { return side == least ? min_size : stretch * side; };
+        const double fit = std::min(max_size / exact(longer), 1.0);
+        return {static_cast<int>(exact(source.height) * fit + 0.5), static_cast<int>(exact(source.width) * fit + 0.5)};
+    }
     const double scale = std::min(1.0 * min_size / shorter, 1.0 * max_size / longer);
     const double half = rounding == Rounding::nearest ? 0.5 : 0.0;
     return {static_cast<int>(source.height * scale + half), static_cast<int>(source.width * scale + half)};
@@ -119,8 +125,8 @@ void Bundle::read_manifest(const Json& json) {
     preprocess.max_size = pre["max_size"].integer(1, kMaxSide);
     preprocess.pad_multiple = pre["pad_multiple"].integer(1, kMaxSide);
     if (pre.has("fixed_size")) preprocess.fixed_size = read_size(pre["fixed_size"]);
-    preprocess.rounding = pre["rounding"].choice<Rounding>({"floor", "nearest", "two_floors"});
-    form = post["form"].choice<Form>({"box_masks", "map_masks", "polygons", "segments", "boxes"});
+    preprocess.rounding = pre["rounding"].choice<Rounding>({"floor", "nearest", "two_floors", "two_steps"});
+    form = post["form"].choice<Form>({"box_masks", "map_masks", "polygons", "segments", "boxes", "keypoints"});
     max_detections = post["max_detections"].integer(1, kMaxSide);
     limits = {bounds["max_batch"].integer(1, 64), read_size(bounds["min_canvas"]), read_size(bounds["max_canvas"]),
               bounds["max_pixels"].wide_integer(1)};
@@ -179,7 +185,7 @@ RuntimePlans Bundle::read_plans(const EngineRecord& engine) const {
     try {
         const Json json = Json::parse(read(engine.kernels));
         RuntimePlans plans{read_runtime_plan(json["resize"]), read_runtime_plan(json["place"]), {}};
-        if (form != Form::boxes) plans.paste = read_runtime_plan(json["paste"]);
+        if (has_masks()) plans.paste = read_runtime_plan(json["paste"]);
         return plans;
     } catch (const Malformed& error) {
         damaged(engine.kernels, text("damaged (", error.what(), ")"));

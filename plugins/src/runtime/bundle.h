@@ -12,8 +12,8 @@ struct Size {
     int height = 0, width = 0;
 };
 
-enum class Rounding { floor, nearest, two_floors };
-enum class Form { box_masks, map_masks, polygons, segments, boxes };
+enum class Rounding { floor, nearest, two_floors, two_steps };
+enum class Form { box_masks, map_masks, polygons, segments, boxes, keypoints };
 
 struct Preprocess {
     int min_size = 0, max_size = 0, pad_multiple = 0;
@@ -57,6 +57,8 @@ public:
     RuntimePlans read_plans(const EngineRecord& engine) const;
     // Throws for an image outside the limits.
     Geometry measure(Size source) const;
+
+    bool has_masks() const { return form != Form::boxes && form != Form::keypoints; }
 
     std::filesystem::path folder;
     Preprocess preprocess;

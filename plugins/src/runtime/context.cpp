@@ -162,15 +162,15 @@ private:
         found.reserve(frame.count);
         for (std::size_t at = 0; at < frame.count; ++at, boxes += 4) {
             check_result(labels[at] >= 0 && static_cast<std::size_t>(labels[at]) < bundle.classes.size());
-            found.push_back({boxes[0], boxes[1], boxes[2], boxes[3], scores[at], labels[at], {}, {}});
+            found.push_back({boxes[0], boxes[1], boxes[2], boxes[3], scores[at], labels[at], {}, {}, {}});
         }
         if (model_->paste) collect_masks(frame, views, image);
-        if (bundle.form == Form::polygons) {
+        if (bundle.form == Form::polygons || bundle.form == Form::keypoints) {
             const std::size_t bytes = view_named(views, "outlines", DType::float32).shape.bytes(DType::float32);
             const std::size_t each = bytes / sizeof(float) / rows();
             const auto* outlines = fetched<float>(views, "outlines", DType::float32, each * rows(), image);
             for (auto& detection : found) {
-                detection.polygon.assign(outlines, outlines + each);
+                (model_->paste ? detection.polygon : detection.keypoints).assign(outlines, outlines + each);
                 outlines += each;
             }
         }

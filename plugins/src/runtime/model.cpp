@@ -52,7 +52,7 @@ Model::Model(const std::string& bundle, const ModelOptions& options)
     : state_(std::make_shared<const State>(bundle, options)) {}
 
 const std::vector<std::string>& Model::classes() const { return state_->bundle.classes; }
-bool Model::has_masks() const { return state_->bundle.form != Form::boxes; }
+bool Model::has_masks() const { return state_->bundle.has_masks(); }
 int Model::max_batch() const { return state_->bundle.limits.max_batch; }
 std::int64_t Model::max_pixels() const { return state_->bundle.limits.max_pixels; }
 std::string Model::description() const { return state_->description; }

@@ -62,7 +62,7 @@ DEPLOYCC_API const char* deploycc_detect(Context* context, const Image* images, 
     return guarded([&] {
         const auto results = context->detect_batch({images, images + count});
         for (std::size_t at = 0; at < count; ++at) {
-            for (const auto& [x1, y1, x2, y2, score, label, mask, polygon] : results[at]) {
+            for (const auto& [x1, y1, x2, y2, score, label, mask, polygon, keypoints] : results[at]) {
                 const float reals[] = {x1, y1, x2, y2, score};
                 const int integers[] = {label, mask.left, mask.top, mask.left + mask.width, mask.top + mask.height};
                 emit(at, reals, integers, mask.pixels.get(), mask.row_bytes);
