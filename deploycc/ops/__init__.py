@@ -8,8 +8,10 @@ from deploycc.ops.base import Op, PluginOp
 from deploycc.ops.box_coding import BoxCoding
 from deploycc.ops.box_nms import BoxNms
 from deploycc.ops.class_nms import ClassNms
+from deploycc.ops.keypoints import Keypoints
 from deploycc.ops.markers import DropPadding, Marker, RestorePadding, Stage
 from deploycc.ops.mask_nms import MaskNms
+from deploycc.ops.onnx_nms import OnnxNms
 from deploycc.ops.panoptic_merge import PanopticMerge
 from deploycc.ops.proposals import Proposals
 from deploycc.ops.roi_align import PyramidRoiAlign
@@ -20,9 +22,11 @@ __all__ = [
     "BoxNms",
     "ClassNms",
     "DropPadding",
+    "Keypoints",
     "LevelTopK",
     "Marker",
     "MaskNms",
+    "OnnxNms",
     "Op",
     "PanopticMerge",
     "PluginOp",

@@ -24,6 +24,10 @@ def op_of(node: Any) -> Op | None:
     return Op.loads(text) if text else None
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OPSET)
+
+
 def attach_bodies(model: onnx.ModelProto, *, static: bool = False) -> None:
     """Give each op node a function of its own, since a body is written for one set of attributes."""
     del model.functions[:]
@@ -40,5 +44,5 @@ def attach_bodies(model: onnx.ModelProto, *, static: bool = False) -> None:
                 f"{type(op).__name__} cannot be built without plugins: {error}. Leave out --no-plugins."
             ) from None
         names = [value.name for value in inputs], [value.name for value in outputs]
-        opsets = [helper.make_opsetid("", OPSET)]
+        opsets = [helper.make_opsetid("", opset_of(model))]  # What bodies use means the same in later opsets.
         model.functions.append(helper.make_function(DOMAIN, node.op_type, *names, g.nodes, opsets, [ATTRIBUTE]))

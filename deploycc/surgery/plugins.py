@@ -6,11 +6,12 @@ After:   deploycc::LaunchPlan {plan: JSON bytes, plugin_version, plugin_namespac
 With no function behind it, a node whose plugin is not loaded fails to parse rather than falling back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from deploycc.errors import InputError
 from deploycc.ops import PluginOp
 from deploycc.ops.nodes import op_of
 from deploycc.plans.compile import compile_plans
@@ -18,8 +19,18 @@ from deploycc.plans.schema import PLUGIN_FIELD, PLUGIN_NAME, PLUGIN_NAMESPACE, P
 from deploycc.surgery.graph import spec_of
 
 
+def refuse_plugin_nodes(operators: Iterable[str]) -> None:
+    """A plan names the Python functions that the interpreter runs, so it must be one that we have just made."""
+    if PLUGIN_NAME in operators:
+        raise InputError(
+            "The model already has deploycc's plugin nodes, like the file beside an engine. "
+            "Give the model that it was made from."
+        )
+
+
 def insert_plugins(graph: gs.Graph, architectures: Sequence[int]) -> None:
     """With no architectures the plans hold no kernel images, and only the interpreter can run them."""
+    refuse_plugin_nodes(node.op for node in graph.nodes)
     found = [(node, op) for node in graph.nodes if isinstance(op := op_of(node), PluginOp)]
     plans = compile_plans([op.plan(*map(spec_of, node.inputs)) for node, op in found], architectures)
     for (node, _), plan in zip(found, plans, strict=True):

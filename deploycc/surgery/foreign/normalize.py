@@ -1,0 +1,52 @@
+"""Bring a model to the form that the other passes expect, without changing what it computes."""
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from deploycc.errors import InputError, first_line
+from deploycc.ops.body import OPSET
+from deploycc.ops.nodes import DOMAIN, opset_of
+
+_IR_VERSION = 10
+
+
+def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with local functions inlined and weights that are not inputs. Our own ops' nodes lose their bodies."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    theirs = [function for function in result.functions if function.domain != DOMAIN]
+    del result.functions[:]
+    if theirs:
+        result.functions.extend(theirs)
+        result = onnx.inliner.inline_local_functions(result)
+    weights = {tensor.name for tensor in result.graph.initializer}
+    inputs = [value for value in result.graph.input if value.name not in weights]
+    del result.graph.input[:]
+    result.graph.input.extend(inputs)
+    result.ir_version = max(result.ir_version, _IR_VERSION)
+    return result
+
+
+def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """In the opset that ops' bodies and quantization need, unless the model's own is newer."""
+    if (opset := opset_of(model)) >= OPSET:
+        return model
+    try:
+        model = onnx.version_converter.convert_version(model, OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"The model has opset {opset}, and ONNX cannot convert it to {OPSET}: {first_line(error)}. "
+            f"Export it again with opset {OPSET}."
+        ) from None
+    return model
+
+
+def with_shapes(model: onnx.ModelProto, *, fold: bool = False) -> onnx.ModelProto:
+    """With `fold`, small computations on constants are done first, since exporters compute even an axis."""
+    if fold:
+        import onnxscript.optimizer
+
+        onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
+        onnxscript.optimizer.remove_unused_nodes(model)
+    return onnx.shape_inference.infer_shapes(model, data_prop=True)
