@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from deploycc.errors import InputError
+from deploycc.errors import InputError, UnavailableError
 from deploycc.ops.body import Body, Value
 from deploycc.plans.builder import Buffer, PlanBuilder, Spec
 from deploycc.plans.schema import Plan
+from deploycc.plans.sources import USER
 from deploycc.record import Record
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_PLUGIN_TYPES = ("float32", "float16", "int32", "int64", "int8")
 
 
 class Op(Record):
     """An op's fields are its attributes. Calling it on tensors runs the reference, and exports as one node."""
 
     _kinds: ClassVar[dict[str, type[Op]]] = {}
+    _kind: ClassVar[str]
+    built_in: ClassVar[bool]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        Op._kinds[cls.__name__] = cls
+        if "op" in cls.__dict__.get("__annotations__", ()):
+            raise InputError(f"The field name 'op' of {cls.__name__} is reserved. Choose another.")
+        cls.built_in = cls.__module__.startswith("deploycc.")
+        # A user's op never takes the place of a built-in one, nor of an earlier one with its name.
+        own = (f"{USER}{cls.__name__}" + f"#{number}" * (number > 1) for number in itertools.count(1))
+        cls._kind = cls.__name__ if cls.built_in else next(kind for kind in own if kind not in Op._kinds)
+        Op._kinds[cls._kind] = cls
+
+    @property
+    def title(self) -> str:
+        """What its nodes are named after."""
+        return type(self).__name__
 
     @abstractmethod
     def outputs(self, *inputs: Spec | Buffer) -> list[Spec]:
@@ -34,9 +51,9 @@ class Op(Record):
     def reference(self, *inputs: Tensor) -> list[Tensor]:
         """The op in plain PyTorch: the oracle for its other forms."""
 
-    @abstractmethod
     def body(self, g: Body, *inputs: Value) -> list[Value]:
-        """The op in standard ONNX."""
+        """The op in standard ONNX. If a user's op has none, export derives it from the reference."""
+        raise NotImplementedError
 
     def half_inputs(self, inputs: int) -> range:
         """The positions of the inputs that may be FP16. They all have the same type."""
@@ -53,19 +70,24 @@ class Op(Record):
         return executor.get()(self, inputs)
 
     def dumps(self) -> str:
-        return json.dumps({"op": type(self).__name__, **self.model_dump(mode="json")})
+        return json.dumps({"op": self._kind, **self.model_dump(mode="json")})
 
     @staticmethod
     def loads(text: str) -> Op:
         fields = json.loads(text)
         name = fields.pop("op")
+        if name not in Op._kinds and name.startswith(USER):
+            raise UnavailableError(
+                f"The reference of the op {name.removeprefix(USER)} is its owner's code, which a bundle does not hold. "
+                "Use the tensorrt or the onnxruntime backend, or give the model that the bundle was exported from."
+            )
         if name not in Op._kinds:
             raise InputError(f"The model uses the op {name!r}, which this deploycc lacks. Upgrade deploycc.")
         return Op._kinds[name].model_validate(fields)
 
 
 class PluginOp(Op):
-    """An op that becomes a TensorRT plugin."""
+    """An op that becomes a TensorRT plugin. Subclass it, with `outputs`, `reference` and `launches`."""
 
     @abstractmethod
     def launches(self, plan: PlanBuilder, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
@@ -73,7 +95,17 @@ class PluginOp(Op):
 
     def plan(self, *inputs: Spec) -> Plan:
         """The launch plan for inputs of these types and shapes, not yet compiled."""
-        plan = PlanBuilder(type(self).__name__)
+        name = type(self).__name__
+        plan = PlanBuilder(name if self.built_in else f"{USER}{name}")
         buffers = [plan.input(*spec) for spec in inputs]
-        self.launches(plan, buffers, [plan.output(*spec) for spec in self.outputs(*buffers)])
+        results = [plan.output(*spec) for spec in self.outputs(*buffers)]
+        for buffer in (*buffers, *results):
+            if buffer.dtype not in _PLUGIN_TYPES:
+                raise InputError(
+                    f"{name} has a tensor of type {buffer.dtype}, and a plugin takes only {', '.join(_PLUGIN_TYPES)}. "
+                    "Cast it outside the op."
+                )
+        if any(dim is None for buffer in results for dim in buffer.shape):
+            raise InputError(f"The shape of an output of {name} depends on the data. Pad it, and return a count too.")
+        self.launches(plan, buffers, results)
         return plan.finish()

@@ -7,19 +7,27 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from deploycc.errors import InputError
 from deploycc.ops.base import Op
 from deploycc.plans.builder import Spec
 
 
+def results_of(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    results = op.reference(*inputs)
+    if not isinstance(results, list | tuple):
+        raise InputError(f"{type(op).__name__}.reference must return a list of tensors, even if there is only one.")
+    return [*results]
+
+
 @torch.library.custom_op("deploycc::run", mutates_args=())
 def run(inputs: list[Tensor], op: str) -> list[Tensor]:
-    return Op.loads(op).reference(*inputs)
+    return results_of(Op.loads(op), inputs)
 
 
 @run.register_fake
 def _shapes(inputs: list[Tensor], op: str) -> list[Tensor]:
     specs = Op.loads(op).outputs(*map(spec_of, inputs))
-    if specs[0].shape[0] is None:
+    if specs[0].shape and specs[0].shape[0] is None:
         # Tracing needs to know that a size is not 0 or 1. The exported layers work for any.
         rows = torch.library.get_ctx().new_dynamic_size(min=2)
         specs = [Spec(dtype, (rows, *shape[1:])) for dtype, shape in specs]

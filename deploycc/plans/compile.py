@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pkgutil import resolve_name
 
 from deploycc import progress
 from deploycc.errors import InputError
 from deploycc.plans.schema import Kernel, KernelImage, Plan
+from deploycc.plans.sources import kernel_function, receive, sources_of
 from deploycc.worker import Worker
 
 DEFAULT_ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
@@ -28,15 +28,26 @@ def compile_plans(plans: Sequence[Plan], architectures: Sequence[int], what: str
                 f"sm {sm} is not a GPU architecture that deploycc compiles for. "
                 f"Choose from {', '.join(map(str, sorted(KNOWN_ARCHITECTURES)))}."
             )
-    jobs = [(kernel, sm) for plan in plans for kernel in plan.kernels for sm in architectures]
-    if not jobs:
-        return list(plans)
+    kernels = [kernel for plan in plans for kernel in plan.kernels]
+    jobs = [(kernel, sm) for kernel in kernels for sm in architectures if sm not in kernel.images]
+    images = iter(_compile(jobs, f"Compiling {what} for sm {', '.join(map(str, architectures))}") if jobs else ())
+
+    def with_images(kernel: Kernel) -> Kernel:
+        return kernel.model_copy(update={"images": {sm: kernel.images.get(sm) or next(images) for sm in architectures}})
+
+    return [plan.model_copy(update={"kernels": tuple(map(with_images, plan.kernels))}) for plan in plans]
+
+
+def _compile(jobs: Sequence[tuple[Kernel, int]], title: str) -> list[KernelImage]:
+    sources = sources_of(kernel for kernel, _ in jobs)
     compilers = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS, len(jobs))
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
     def compile_one(job: tuple[Kernel, int]) -> KernelImage:
         worker = idle.get()
         try:
+            if sources:
+                worker.call(f"{receive.__module__}:receive", sources)
             return worker.call(f"{__name__}:compile_kernel", *job)
         finally:
             idle.put(worker)
@@ -44,13 +55,7 @@ def compile_plans(plans: Sequence[Plan], architectures: Sequence[int], what: str
     with ThreadPoolExecutor(compilers) as pool, ExitStack() as workers:
         for _ in range(compilers):
             idle.put(workers.enter_context(Worker("The Triton compiler", _ENVIRONMENT)))
-        title = f"Compiling {what} for sm {', '.join(map(str, architectures))}"
-        images = iter(list(progress.track(pool.map(compile_one, jobs), title, len(jobs))))
-
-    def with_images(kernel: Kernel) -> Kernel:
-        return kernel.model_copy(update={"images": {sm: next(images) for sm in architectures}})
-
-    return [plan.model_copy(update={"kernels": tuple(map(with_images, plan.kernels))}) for plan in plans]
+        return list(progress.track(pool.map(compile_one, jobs), title, len(jobs)))
 
 
 def compile_kernel(kernel: Kernel, sm: int) -> KernelImage:
@@ -59,7 +64,7 @@ def compile_kernel(kernel: Kernel, sm: int) -> KernelImage:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    function = resolve_name(kernel.source)
+    function = kernel_function(kernel.source)
     run_time = [name for name in function.arg_names if name not in kernel.constants]
     if run_time != list(kernel.signature):
         raise ValueError(f"{kernel.source} takes {run_time}, but its plan passes {list(kernel.signature)}")
@@ -77,7 +82,11 @@ def compile_kernel(kernel: Kernel, sm: int) -> KernelImage:
     source = ASTSource(function, signature, kernel.constants, {at: [["tt.divisibility", 16]] for at in aligned})
     # Without fused multiply-adds, box arithmetic rounds as it does in PyTorch and in the interpreter.
     options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
-    compiled = triton.compile(source, target=GPUTarget("cuda", sm, 32), options=options)
+    try:
+        compiled = triton.compile(source, target=GPUTarget("cuda", sm, 32), options=options)
+    except triton.CompilationError as error:
+        cause = error.__cause__ if isinstance(error.__cause__, triton.CompilationError) else error
+        raise InputError(f"Triton cannot compile the kernel {function.__name__} for sm {sm}: {cause}") from None
 
     metadata = compiled.metadata
     if metadata.global_scratch_size or metadata.profile_scratch_size:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from deploycc.errors import DeployccError
 from deploycc.plans.layouts import from_memory, memory_shape, to_memory
 from deploycc.plans.schema import Kernel, Layout, Plan, Pointer, evaluate
+from deploycc.plans.sources import kernel_function, receive, sources_of
 from deploycc.worker import Worker
 
 # Fresh memory and the margin around each tensor hold this byte: NaN as a float, -1 as an integer. A kernel
@@ -27,6 +27,8 @@ class Interpreter(Worker):
         self, plan: Plan, inputs: Sequence[NDArray[Any]], variant: int = 0, **parameters: int
     ) -> list[NDArray[Any]]:
         """The plan's outputs. Arrays come and go in their logical shape, whatever the variant's layouts."""
+        if sources := sources_of(plan.kernels):
+            self.call(f"{receive.__module__}:receive", sources)
         return self.call(f"{__name__}:interpret_plan", plan, inputs, variant, parameters)
 
 
@@ -68,4 +70,4 @@ def interpret_kernel(kernel: Kernel, grid: Sequence[int], values: Sequence[NDArr
         for name, kind in kernel.signature.items()
     }
     with np.errstate(all="ignore"):  # Masked lanes divide by zero, as they do on a GPU.
-        resolve_name(kernel.source)[tuple(grid)](**arguments, **kernel.constants)
+        kernel_function(kernel.source)[tuple(grid)](**arguments, **kernel.constants)

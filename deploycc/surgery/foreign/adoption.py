@@ -28,12 +28,18 @@ _NMS, _ROI_ALIGN = _KINDS = "NonMaxSuppression", "RoiAlign"
 _ROI_MODES = {"avg": "average", "max": "corner_max"}
 
 
-def adopt(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Report]:
-    """A portable model that computes the same, but for the padding that the report lists. `model` is not changed."""
+def normalized(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy with no functions, in our opset or a newer one. A model that is of no use is refused before that work."""
     model = flattened(model)
     refuse_plugin_nodes(node.op_type for node in walk(model.graph))
     refuse_stock_rcnn(model)
-    model = with_shapes(upgraded(model), fold=any(standard(node) in _KINDS for node in walk(model.graph)))
+    return upgraded(model)
+
+
+def adopt(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Report]:
+    """A portable model that computes the same, but for the padding that the report lists. `model` is not changed."""
+    model = normalized(model)
+    model = with_shapes(model, fold=any(standard(node) in _KINDS for node in walk(model.graph)))
     graph, view = model.graph, View(model.graph)
 
     nodes = {node.output[0]: node for node in graph.node if standard(node) in _KINDS}
@@ -53,13 +59,13 @@ def adopt(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Report]:
         if standard(inner) in _KINDS
     ]
 
+    if all(entry.domain != DOMAIN for entry in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     report = Report(left=tuple(left))
     if chosen := nodes.keys() - reasons.keys():
         rewriter = _Rewriter(graph, view, proof.padded)
         report = Report(replaced=rewriter.replace(chosen), padded=rewriter.finish(), left=report.left)
         model = with_shapes(model)
-    if all(entry.domain != DOMAIN for entry in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(DOMAIN, 1))
     attach_bodies(model)
     return model, report
 

@@ -3,10 +3,12 @@
 import onnx
 import onnx.inliner
 import onnx.version_converter
+from onnx import helper
 
 from deploycc.errors import InputError, first_line
 from deploycc.ops.body import OPSET
 from deploycc.ops.nodes import DOMAIN, opset_of
+from deploycc.surgery.foreign.view import View, attribute, describe, operand, standard, walk
 
 _IR_VERSION = 10
 
@@ -39,7 +41,27 @@ def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
             f"The model has opset {opset}, and ONNX cannot convert it to {OPSET}: {first_line(error)}. "
             f"Export it again with opset {OPSET}."
         ) from None
+    if opset < 11:
+        _keep_old_resizing(model.graph)
     return model
+
+
+def _keep_old_resizing(graph: onnx.GraphProto) -> None:
+    """Before opset 11, ONNX Runtime's Resize rounds down where it enlarges, and up where it shrinks."""
+    view = View(graph)
+    for node in walk(graph):
+        if standard(node) != "Resize":
+            continue
+        scales, mode = view.values(operand(node, 2)) or [1], attribute(node, "mode", "nearest")
+        if mode == "nearest" and min(scales) < 1 < max(scales):
+            raise InputError(
+                f"In opset 10, {describe(node)} shrinks one axis and enlarges another, which later opsets round "
+                f"differently. Export the model again with opset {OPSET}."
+            )
+        rounding = "ceil" if min(scales) < 1 else "floor"
+        settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        del node.attribute[:]
+        node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())
 
 
 def with_shapes(model: onnx.ModelProto, *, fold: bool = False) -> onnx.ModelProto:
