@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from deploycc.evaluate.verify import verify
     from deploycc.exporter.bundle import export
     from deploycc.runtime.detections import Detections
-    from deploycc.runtime.predictor import Predictor, load
+    from deploycc.runtime.loading import load
+    from deploycc.runtime.predictor import Predictor
+    from deploycc.tensors.runner import Runner
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Detections",
     "InputError",
     "Predictor",
+    "Runner",
     "build_engine",
     "calibrate",
     "evaluate_coco",
@@ -35,11 +38,12 @@ __all__ = [
 _HOMES = {
     "Detections": "runtime.detections",
     "Predictor": "runtime.predictor",
+    "Runner": "tensors.runner",
     "build_engine": "engine.build",
     "calibrate": "calibrator.job",
     "evaluate_coco": "evaluate.accuracy",
     "export": "exporter.bundle",
-    "load": "runtime.predictor",
+    "load": "runtime.loading",
     "verify": "evaluate.verify",
 }
 

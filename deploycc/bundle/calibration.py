@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from deploycc.bundle.manifest import Precision
-from deploycc.bundle.store import Bundle
+from deploycc.bundle.store import AnyBundle
 from deploycc.errors import InputError, UnavailableError, invalid_fields
 from deploycc.record import Record
 
@@ -25,7 +25,7 @@ class Calibration(Record):
     int8_layers: dict[Target, tuple[str, ...]] = {}  # noqa: RUF012
 
 
-def read_calibration(bundle: Bundle, precision: Precision) -> Calibration:
+def read_calibration(bundle: AnyBundle, precision: Precision) -> Calibration:
     """FP16 does without one. INT8 does not."""
     calibration = Calibration()
     if precision != "fp32" and CALIBRATION in bundle.manifest.files:

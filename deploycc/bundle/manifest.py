@@ -6,12 +6,16 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, PositiveInt, StringConstraints
 
+from deploycc.bundle.signature import Input, Output, Photos
 from deploycc.record import Record
+from deploycc.surgery.padding import Padding
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 CPU_MODEL = "cpu.onnx"
+SURGERY = "surgery.txt"
+MAX_PIXELS = 80_000_000
 
 EnginePrecision = Literal["int8", "fp16", "fp32"]  # Fastest first.
 # ONNX Runtime's own INT8 is not TensorRT's. On the CPU, the last of these asks for TensorRT's.
@@ -92,7 +96,7 @@ class Limits(Record):
     max_batch: int = Field(ge=1, le=64)
     min_canvas: tuple[PositiveInt, PositiveInt]
     max_canvas: tuple[PositiveInt, PositiveInt]
-    max_pixels: PositiveInt = 80_000_000  # Of an image before resizing.
+    max_pixels: PositiveInt = MAX_PIXELS  # Of an image before resizing.
 
 
 class Origin(Record):
@@ -119,7 +123,8 @@ class Engine(Record):
     architectures: tuple[int, ...]  # Those that our kernels were compiled for.
     engine: FileName
     onnx: FileName
-    kernels: FileName
+    kernels: FileName | Literal[""] = ""  # A tensor bundle has none around its engine.
+    capturable: bool = False  # Whether it can replay as a CUDA graph even if it has no plugins.
     embeds_plugins: bool = False  # If so it holds code, and deploycc itself never loads it.
 
 
@@ -135,3 +140,20 @@ class Manifest(Record):
     limits: Limits
     files: dict[FileName, FileEntry]
     engines: dict[FileName, Engine]
+
+
+class TensorManifest(Record):
+    """That of a module or an ONNX file, with raw tensors in and out."""
+
+    format_version: Literal[1] = 1
+    family: Literal["tensors"] = "tensors"
+    origin: Origin
+    inputs: dict[str, Input] = Field(min_length=1)
+    outputs: dict[str, Output]
+    padded: dict[str, Padding] = {}  # noqa: RUF012 (outputs of a fixed size, each with a count of what is real)
+    photos: Photos | None = None
+    files: dict[FileName, FileEntry]
+    engines: dict[FileName, Engine]
+
+
+AnyManifest = Manifest | TensorManifest

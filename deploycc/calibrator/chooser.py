@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Literal
 
 import onnx
 
 from deploycc.bundle.calibration import Calibration, Target
-from deploycc.bundle.manifest import Manifest, Precision
+from deploycc.bundle.manifest import AnyManifest, Precision
 from deploycc.calibrator import layers
 from deploycc.calibrator.guard import METRICS, ON_CPU, Ap, Judge, fewest, metrics_of
 from deploycc.calibrator.probe import Probe
@@ -16,15 +15,22 @@ from deploycc.calibrator.ranges import choose_range
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.report import GUARD_REASON, TITLES, Layer, Placement, Row
 from deploycc.calibrator.statistics import gather_statistics
+from deploycc.calibrator.tensor_guard import TensorJudge
 from deploycc.errors import DeployccError
 from deploycc.precision.layers import dense_layers
+from deploycc.tensors.samples import Sample
 
 _FALLBACK: dict[Target, Literal["fp16", "fp32"]] = {"tensorrt": "fp16", "onnxruntime": "fp32"}
 
 
 class Chooser:
     def __init__(
-        self, model: onnx.ModelProto, manifest: Manifest, recipe: Recipe, judge: Judge | None, max_drop: float
+        self,
+        model: onnx.ModelProto,
+        manifest: AnyManifest,
+        recipe: Recipe,
+        judge: Judge | TensorJudge | None,
+        max_drop: float,
     ) -> None:
         self._model, self._manifest, self._recipe, self._judge = model, manifest, recipe, judge
         self._max_drop, self._metric = max_drop, METRICS[metrics_of(manifest)[-1]]
@@ -61,17 +67,17 @@ class Chooser:
                 loss = f"{self._drop(without(0)):.1f} {self._metric}"
                 found = f"loses {loss}, and over {self._max_drop:g} even with one layer"
             raise DeployccError(
-                f"INT8 for {TITLES[target]} {found}, so the bundle is unchanged. Try more images or another "
+                f"INT8 for {TITLES[target]} {found}, so the bundle is unchanged. Try more samples or another "
                 "--method, raise --max-drop, or use --precision fp16."
             )
         return moved, without(moved)
 
     def choose(
-        self, paths: Sequence[Path], few: Sequence[Path], *, int8: bool
+        self, samples: Sequence[Sample], few: Sequence[Sample], *, int8: bool
     ) -> tuple[Calibration, tuple[Row, ...], tuple[Layer, ...]]:
-        """Ranges come from `paths`. The costlier measurements use only `few` of them."""
+        """Ranges come from `samples`. The costlier measurements use only `few` of them."""
         recipe, probe, targets = self._recipe, self._probe(), [*ON_CPU] * int8
-        dense, statistics = dense_layers(probe.graph), gather_statistics(probe, paths)
+        dense, statistics = dense_layers(probe.graph), gather_statistics(probe, samples)
         wide = layers.find_overflows(self._probe, statistics, few, recipe.fp16_headroom)
         ranges = {name: choose_range(values, recipe.method, recipe.percentile) for name, values in statistics.items()}
         calibration = Calibration(ranges=ranges, wide=tuple(wide))
@@ -90,7 +96,7 @@ class Chooser:
         candidates = [name for name in dense if any(each.precision == "int8" for each in placements[name].values())]
         sensitivity = layers.measure_sensitivity(self._probe(), candidates, calibration, few) if candidates else {}
         costs = {name: layers.multiply_adds(nodes, statistics) for name, nodes in dense.items()}
-        shares = {name: cost / sum(costs.values()) for name, cost in costs.items()}
+        shares = {name: cost / (sum(costs.values()) or 1) for name, cost in costs.items()}
 
         chosen: dict[Target, tuple[str, ...]] = {}
         for target in targets:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deploycc.bundle.calibration import Calibration, Target
-from deploycc.bundle.manifest import Manifest, Precision
+from deploycc.bundle.manifest import AnyManifest, Manifest, Precision, TensorManifest
 from deploycc.bundle.store import Bundle
 from deploycc.evaluate.accuracy import Truths, detect_each, has_objects, score_detections
 from deploycc.evaluate.annotations import Truth
@@ -19,7 +19,7 @@ from deploycc.runtime.predictor import Predictor
 
 CONFIDENT = 0.5
 ON_CPU: dict[Target, Precision] = {"tensorrt": "int8-tensorrt", "onnxruntime": "int8"}
-METRICS = {"box": "box AP", "mask": "mask AP", "pq": "PQ"}
+METRICS = {"box": "box AP", "mask": "mask AP", "pq": "PQ", "keypoints": "keypoint AP", "agreement": "agreement"}
 
 
 class Ap(Record):
@@ -28,14 +28,19 @@ class Ap(Record):
     box: float | None = None
     mask: float | None = None
     pq: float | None = None
+    keypoints: float | None = None
+    agreement: float | None = None  # Of raw outputs.
 
     @property
     def held(self) -> float:
         return [value for _, value in self if value is not None][-1]
 
 
-def metrics_of(manifest: Manifest) -> tuple[str, ...]:
-    return {"segments": ("pq",), "boxes": ("box",)}.get(manifest.postprocess.form, ("box", "mask"))
+def metrics_of(manifest: AnyManifest) -> tuple[str, ...]:
+    if isinstance(manifest, TensorManifest):
+        return ("agreement",)
+    by_form = {"segments": ("pq",), "boxes": ("box",), "keypoints": ("box", "keypoints")}
+    return by_form.get(manifest.postprocess.form, ("box", "mask"))
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,10 @@ def agreement_truths(paths: Sequence[Path], found: Sequence[Detections]) -> Trut
     for path, each in pairs:
         confident = (record for record in records(each, "", 0) if record["score"] >= CONFIDENT)
         objects = [record | {"iscrowd": 0, "area": record["bbox"][2] * record["bbox"][3]} for record in confident]
+        for one in objects:
+            if points := one.get("keypoints"):  # An annotation's third number says that a point is visible.
+                one["keypoints"] = [2 if at % 3 == 2 else value for at, value in enumerate(points)]
+                one["num_keypoints"] = len(points) // 3
         truths.append(Truth(path, each.image_size, objects))
     return truths
 
@@ -74,7 +83,7 @@ def detect_with(
 
 def figures(truths: Truths, found: Iterable[Detections], manifest: Manifest) -> Ap:
     scores = score_detections(truths, found, manifest)
-    places = {"box": ("bbox", "AP"), "mask": ("segm", "AP"), "pq": ("panoptic", "PQ")}
+    places = {"box": ("bbox", "AP"), "mask": ("segm", "AP"), "pq": ("panoptic", "PQ"), "keypoints": ("keypoints", "AP")}
     return Ap(**{name: scores[places[name][0]][places[name][1]] for name in metrics_of(manifest)})
 
 

@@ -1,6 +1,6 @@
 """Calibrate a bundle: measure, choose each layer's precision, check the accuracy, and store the result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
@@ -10,19 +10,21 @@ import onnxruntime
 from deploycc import progress
 from deploycc.bundle.calibration import CALIBRATION, INT8_CPU_MODEL, REPORT, Calibration, read_calibration
 from deploycc.bundle.manifest import MODEL
-from deploycc.bundle.store import Bundle, describe_file, write_manifest
+from deploycc.bundle.store import AnyBundle, Bundle, TensorBundle, describe_file, open_bundle, write_manifest
 from deploycc.bundle.transaction import transaction
 from deploycc.calibrator import METHODS
 from deploycc.calibrator.chooser import Chooser
 from deploycc.calibrator.guard import Judge, metrics_of
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.report import Report
+from deploycc.calibrator.tensor_guard import TensorJudge
 from deploycc.errors import InputError
 from deploycc.evaluate.accuracy import Truths, read_truths
 from deploycc.files import StrPath
 from deploycc.runtime.images import find_images, read_frame
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.passes import lower_for_cpu
+from deploycc.tensors.samples import Sample, Samples, find_samples, read_sample
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ _PROBED_IMAGES = 6  # For the measurements that run each layer twice.
 
 def calibrate(
     bundle: StrPath,
-    images: StrPath | Iterable[StrPath],
+    images: Samples,
     *,
     method: str | None = None,
     annotations: StrPath | None = None,
@@ -44,22 +46,27 @@ def calibrate(
 
     A fifth of the images is held out. On those, mask AP (or PQ, or box AP for a model with no masks) may fall by
     `max_drop`: against `annotations`, or else against the FP32 model's detections.
+    A tensor bundle takes any samples, and the error of its outputs may reach `max_drop` percent.
     With `precision="fp16"`, INT8 is left out.
     """
     if method not in (None, *METHODS) or precision not in ("int8", "fp16") or not (max_drop or 0) >= 0:
         raise InputError(
             f"Give a method of {', '.join(METHODS)}, a precision of int8 or fp16, and a drop of 0 or more."
         )
-    path = Bundle.open(bundle).folder
-    files = find_images(images)
+    opened = open_bundle(bundle)
+    path, files = opened.folder, find_samples(images) if isinstance(opened, TensorBundle) else find_images(images)
+    if annotations is not None and isinstance(opened, TensorBundle):
+        raise InputError("Annotations cannot judge raw tensors, which are held to the FP32 model's. Leave them out.")
     with transaction(path) as folder:
-        opened = Bundle.open(path)  # Again, now that no other command can change it.
+        opened = open_bundle(path)  # Again, now that no other command can change it.
         recipe = Recipe.of(opened.manifest.family)
         recipe = recipe.model_copy(update={"method": method or recipe.method})
         if max_drop is None:
             max_drop = recipe.max_drop_annotated if annotations else recipe.max_drop_unannotated
         paths, held_out, truths = _split(opened, files, annotations if guard else None, guard)
-        judge = Judge(opened, held_out, truths) if guard else None
+        judge: Judge | TensorJudge | None = None
+        if guard:
+            judge = Judge(opened, held_out, truths) if isinstance(opened, Bundle) else TensorJudge(opened, held_out)
         model = onnx.load(opened.file(MODEL))
         chooser = Chooser(model, opened.manifest, recipe, judge, max_drop)
         calibration, rows, placed = chooser.choose(paths, _spread(paths, _PROBED_IMAGES), int8=precision == "int8")
@@ -85,23 +92,32 @@ def _spread(items: Sequence[T], count: int) -> list[T]:
 
 
 def _split(
-    bundle: Bundle, files: dict[str, Path], annotations: StrPath | None, guard: bool
-) -> tuple[list[Path], list[Path], Truths | None]:
-    """The images for ranges, those held out, and the latter's annotations."""
-    for path in progress.track(files.values(), "Reading the images", len(files)):
-        read_frame(path, bundle.manifest)  # A bad file stops the job now, not minutes into it.
+    bundle: AnyBundle, files: Mapping[str, Sample], annotations: StrPath | None, guard: bool
+) -> tuple[list[Sample], list[Sample], Truths | None]:
+    """The samples for ranges, those held out, and the latter's annotations."""
+    problems = []
+    for sample in progress.track(files.values(), "Reading the samples", len(files)):
+        try:
+            read_frame(sample, bundle.manifest) if isinstance(bundle, Bundle) else read_sample(sample, bundle.manifest)
+        except InputError as error:
+            problems.append(str(error))
+    if problems:  # Bad files stop the job now, not minutes into it.
+        raise InputError("\n".join(dict.fromkeys(problems)))
     if guard and len(files) < 2:
-        raise InputError("The guard needs an image to hold out, and there is only one. Give more, or --no-guard.")
+        kind = "an image" if isinstance(bundle, Bundle) else "a sample"
+        raise InputError(f"The guard needs {kind} to hold out, and there is only one. Give more, or --no-guard.")
     count, truths = min(-(-len(files) // 5), _MOST_HELD_OUT) * guard, None
-    if annotations is not None:
-        truths = _spread(cast(Any, read_truths(annotations, files, bundle.manifest, partial=True)), count)
+    held_out = _spread([*files], count)
+    if annotations is not None and isinstance(bundle, Bundle):
+        truths = _spread(cast(Any, read_truths(annotations, dict(files), bundle.manifest, partial=True)), count)
         if "mask" in metrics_of(bundle.manifest) and not all(o["segmentation"] for t in truths for o in t.objects):
             raise InputError(f"{annotations} has objects with no mask, and the guard measures mask AP. Leave it out.")
-    held_out = [truth.path for truth in truths] if truths else _spread([*files.values()], count)
-    return [path for path in files.values() if path not in held_out], held_out, truths
+        names = {path: name for name, path in files.items()}
+        held_out = [names[truth.path] for truth in truths] or held_out
+    return [files[name] for name in files if name not in held_out], [files[name] for name in held_out], truths
 
 
-def _store(bundle: Bundle, folder: Path, model: onnx.ModelProto, calibration: Calibration, report: Report) -> None:
+def _store(bundle: AnyBundle, folder: Path, model: onnx.ModelProto, calibration: Calibration, report: Report) -> None:
     """Engines that were built from other choices go, so that none is ever stale."""
     (folder / CALIBRATION).write_text(calibration.model_dump_json())
     (folder / REPORT).write_text(report.html(), encoding="utf-8")

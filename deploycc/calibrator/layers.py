@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -18,6 +17,7 @@ from deploycc.precision import layers, qdq
 from deploycc.precision.fp16 import FP16_MAX
 from deploycc.precision.int8_onnxruntime import FUSED
 from deploycc.precision.int8_tensorrt import activation_scale
+from deploycc.tensors.samples import Sample
 
 Statistics = Mapping[str, Distribution]
 
@@ -39,7 +39,7 @@ def _twin(probe: Probe, node: gs.Node, x: Value, weights: Value) -> Value:
 
 
 def find_overflows(
-    new_probe: Callable[[], Probe], statistics: Statistics, paths: Sequence[Path], headroom: float
+    new_probe: Callable[[], Probe], statistics: Statistics, samples: Sequence[Sample], headroom: float
 ) -> dict[str, str]:
     """The tensors and weights that FP16 cannot hold, each with the reason."""
     limit = FP16_MAX / headroom
@@ -63,7 +63,7 @@ def find_overflows(
                 one_sided = (_twin(probe, node, g.Abs(x), g.Abs(w)) + g.Abs(_twin(probe, node, x, w))) * 0.5
                 probe.measure(name, node.outputs[0], g.ReduceMax(one_sided, keepdims=0))
     largest: dict[str, float] = defaultdict(float)
-    for name, (value,) in probe.run(paths, "Measuring partial sums") if suspects else ():
+    for name, (value,) in probe.run(samples, "Measuring partial sums") if suspects else ():
         largest[name] = max(largest[name], float(value))
     return {name: f"partial sums can reach {value:.3g}" for name, value in largest.items() if value > limit} | wide
 
@@ -88,6 +88,8 @@ def why_not_int8(nodes: Sequence[gs.Node], target: Target, statistics: Statistic
     groups = node.attrs.get("group", 1)
     if any(each.inputs[0].name not in statistics for each in nodes):
         return "no image gave it a real row, such as a detection, so it has no range"
+    if len({layers.output_axis(each) for each in nodes}) > 1:
+        return "layers that share its weights read them along different axes"
     if recipe.keep_last_layers and all(_is_last(each.outputs[0]) for each in nodes):
         return "it is the last layer of a head"
     if min(shape[0], shape[1] * groups) < recipe.min_channels:
@@ -98,7 +100,7 @@ def why_not_int8(nodes: Sequence[gs.Node], target: Target, statistics: Statistic
 
 
 def measure_sensitivity(
-    probe: Probe, names: Sequence[str], calibration: Calibration, paths: Sequence[Path]
+    probe: Probe, names: Sequence[str], calibration: Calibration, samples: Sequence[Sample]
 ) -> dict[str, float]:
     """For each layer in INT8 alone: the error that it adds, as a share of its result, both root-mean-square.
 
@@ -118,6 +120,6 @@ def measure_sensitivity(
             sums = (twin - probe.value(node.outputs[0]), probe.value(layers.after(node.outputs[0], "Add")))
             probe.measure(name, node.outputs[0], *(g.ReduceSumSquare(part, keepdims=0) for part in sums))
     totals = {name: np.zeros(2) for name in names}
-    for name, values in probe.run(paths, "Measuring each layer's sensitivity"):
+    for name, values in probe.run(samples, "Measuring each layer's sensitivity"):
         totals[name] += values
     return {name: float(np.sqrt(noise / signal)) if signal else 0.0 for name, (noise, signal) in totals.items()}

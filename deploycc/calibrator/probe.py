@@ -1,7 +1,6 @@
 """Run the FP32 model with measurements added to its graph, so that only small results leave ONNX Runtime."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -9,19 +8,27 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from deploycc import progress
-from deploycc.bundle.manifest import Manifest
+from deploycc.bundle.manifest import AnyManifest, TensorManifest
 from deploycc.ops import DropPadding, RestorePadding, Stage
 from deploycc.ops.body import Body, Value
 from deploycc.ops.nodes import op_of
-from deploycc.runtime.backends.base import model_inputs
+from deploycc.runtime.backends.base import Arrays, model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
 from deploycc.runtime.images import read_frame
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.markers import bypass_markers
+from deploycc.tensors.samples import Sample, read_sample
+
+
+def read_inputs(sample: Sample, manifest: AnyManifest) -> Arrays:
+    """A detector's samples are image files."""
+    if isinstance(manifest, TensorManifest):
+        return read_sample(sample, manifest)
+    return model_inputs([read_frame(sample, manifest)])
 
 
 class Probe:
-    def __init__(self, model: onnx.ModelProto, manifest: Manifest) -> None:
+    def __init__(self, model: onnx.ModelProto, manifest: AnyManifest) -> None:
         self._manifest = manifest
         self.graph = to_graph(model)
         bypass_markers(self.graph, Stage)
@@ -45,16 +52,18 @@ class Probe:
         """Report `values` under `key`, for each image on which the tensor `about` has real rows."""
         self._measures.append((key, self._index_for([about]), values))
 
-    def run(self, paths: Sequence[Path], title: str) -> Iterator[tuple[Any, list[NDArray[Any]]]]:
+    def run(self, samples: Sequence[Sample], title: str) -> Iterator[tuple[Any, list[NDArray[Any]]]]:
         """Images are read one at a time, so memory does not grow with their number."""
+        if not self._measures:
+            return
         model = to_model(self.graph)
         model.graph.node.extend(self.g.nodes)
         wanted = {name for _, index, values in self._measures for name in (index, *(v.name for v in values)) if name}
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(wanted)))
         session = Session(model, simulated=True)
         del model
-        for path in progress.track(paths, title, len(paths)):
-            results = session.run(model_inputs([read_frame(path, self._manifest)]))
+        for sample in progress.track(samples, title, len(samples)):
+            results = session.run(read_inputs(sample, self._manifest))
             for key, index, values in self._measures:
                 if index is None or results[index][0] >= 0:
                     yield key, [results[value.name] for value in values]

@@ -17,3 +17,7 @@ max_deeplab:
   # Against the FP32 model's own segments, every moved boundary pixel counts as a loss: maxdeeplab-tiny drops by 6 there
   # while it loses nothing against annotations.
   max_drop_unannotated: 8.0
+
+tensors:
+  # The worst output's error against FP32, in percent. `verify` allows twice this.
+  max_drop_unannotated: 10.0

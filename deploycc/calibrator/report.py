@@ -42,13 +42,16 @@ class Report(Record):
 
     def summary(self) -> str:
         against = "their annotations" if self.annotated else "the FP32 model's confident detections"
-        start = f"Ranges by {self.method} from {self.images} images."
+        kind = "images"
+        if "agreement" in self.metrics:
+            kind, against = "samples", "the FP32 model, as 100 less the worst output's error in percent"
+        start = f"Ranges by {self.method} from {self.images} {kind}."
         if not self.held_out:
             return f"{start} Accuracy was NOT measured: the guard is off."
         if self.rows[0].ap is None:
             return f"{start} Accuracy was NOT measured: the {self.held_out} held-out images have nothing in {against}."
         limit = f"{METRICS[self.metrics[-1]]} may drop by {self.max_drop:g}"
-        return f"{start} Accuracy on {self.held_out} held-out images, against {against}; {limit}."
+        return f"{start} Accuracy on {self.held_out} held-out {kind}, against {against}; {limit}."
 
     def accuracy_table(self) -> list[list[str]]:
         titles = [METRICS[name][0].upper() + METRICS[name][1:] for name in self.metrics]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +9,8 @@ from numpy.typing import NDArray
 from deploycc.calibrator.probe import Probe
 from deploycc.errors import InputError
 from deploycc.precision.fp16 import half_candidates
+from deploycc.precision.layers import quantized_sides
+from deploycc.tensors.samples import Sample
 
 _SAMPLES = 1 << 17  # About how many values of a tensor go into its histogram, for each image.
 _BINS = 1 << 15
@@ -38,17 +39,19 @@ class Distribution:
         return np.concatenate([[0], self._counts[1 : len(EDGES) - 1]])
 
 
-def gather_statistics(probe: Probe, paths: Sequence[Path]) -> dict[str, Distribution]:
+def gather_statistics(probe: Probe, samples: Sequence[Sample]) -> dict[str, Distribution]:
     """A tensor that never had a real row is left out."""
     g = probe.g
-    for tensor in half_candidates(probe.graph):
+    for tensor in {each.name: each for each in (*half_candidates(probe.graph), *quantized_sides(probe.graph))}.values():
         flat = probe.value(tensor).reshape(-1)
         size = flat.size(0)
         stride = size // (2 * _SAMPLES) * 2 + 1  # Odd, so that it does not keep to a few columns.
         extremes = g.ReduceMin(flat, keepdims=0), g.ReduceMax(flat, keepdims=0)
         probe.measure(tensor.name, tensor, g.Slice(flat, [0], size, [0], stride), *extremes, size)
     statistics: dict[str, Distribution] = defaultdict(Distribution)
-    for name, (sample, low, high, elements) in probe.run(paths, "Measuring activations"):
+    for name, (sample, low, high, elements) in probe.run(samples, "Measuring activations"):
+        if not elements[0]:
+            continue
         if not (np.isfinite([low, high]).all() and np.isfinite(sample).all()):
             raise InputError(f"The FP32 model itself gives NaN or infinity at {name}. Check its weights.")
         statistics[name].add(sample, float(low), float(high), int(elements[0]))

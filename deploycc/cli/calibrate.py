@@ -6,11 +6,12 @@ from typing import Any
 import click
 
 from deploycc.cli import options
+from deploycc.errors import printable
 
 
 @click.command(short_help="Measure ranges for INT8 and safe FP16, and what each costs.")
 @options.bundle
-@click.option("--images", type=options.PATH, required=True, metavar="DIR", help="Photos like those it will see.")
+@options.samples("Photos like those it will see.", required=True)
 @options.calibrate
 @click.option(
     "--precision", type=click.Choice(["int8", "fp16"]), default="int8", show_default=True, help="fp16 leaves INT8 out."
@@ -20,5 +21,5 @@ def calibrate(bundle: Path, images: Path, **settings: Any) -> None:
     from deploycc.bundle.calibration import REPORT
     from deploycc.calibrator.job import calibrate
 
-    click.echo(calibrate(bundle, images, **settings))
+    click.echo(printable(calibrate(bundle, images, **settings)))
     click.echo(f"Wrote {bundle / REPORT}")

@@ -8,35 +8,33 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from deploycc.cli import options
+from deploycc.errors import SkippedImagesError, printable
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import Precision
 
 
-@click.command(short_help="Check that a bundle gives the source model's detections.")
+@click.command(short_help="Check that a bundle gives the source model's results.")
 @options.bundle
-@click.option("--images", type=options.PATH, required=True, metavar="DIR", help="Photos with objects in them.")
+@options.samples("Photos with objects in them.")
 @options.json_file
 @options.run
 @options.source
 def verify(
     bundle: Path,
-    images: Path,
+    images: Path | None,
     json_file: Path | None,
     backend: str | None,
     precision: Precision | None,
     source: str | None,
     weights: Path | None,
 ) -> None:
-    """Check that BUNDLE gives the source model's detections. Exits with 1 if it does not."""
-    from deploycc.bundle.store import Bundle
-
-    opened = Bundle.open(bundle)
+    """Check that BUNDLE gives the source model's detections, or its raw outputs. Exits with 1 if it does not."""
+    model = options.open_source(bundle, source, weights)
     from deploycc.evaluate.verify import verify
-    from deploycc.sources.saved import source_of
 
-    report = verify(bundle, images, backend=backend, precision=precision, source=source_of(opened, source, weights))
-    click.echo(report)
+    report = verify(bundle, images, backend=backend, precision=precision, source=model)
+    click.echo(printable(report))
     options.save_report(report, json_file)
     click.get_current_context().exit(0 if report.matches else 1)
 
@@ -60,8 +58,12 @@ def eval_(
     """Measure BUNDLE's COCO AP, or a panoptic model's PQ, on the images that the annotations list."""
     from deploycc.evaluate.accuracy import evaluate_coco
 
-    report = evaluate_coco(
-        bundle, images, annotations, source=options.torch_source(bundle, run["backend"], source, weights), **run
-    )
-    click.echo(report)
+    model = options.torch_source(bundle, run["backend"], source, weights)
+    try:
+        report = evaluate_coco(bundle, images, annotations, source=model, **run)
+    except SkippedImagesError as error:
+        click.echo(printable(error.report))
+        options.save_report(error.report, json_file)
+        raise
+    click.echo(printable(report))
     options.save_report(report, json_file)

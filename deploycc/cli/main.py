@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from deploycc import __version__
-from deploycc.cli import bench, calibrate, check, embed, info, make, predict
+from deploycc.cli import bench, calibrate, check, embed, info, make, predict, run
 from deploycc.errors import DeployccError
 
 
@@ -33,7 +33,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="deploycc")
 def cli() -> None:
-    """Compile a trained segmentation model to a TensorRT engine, and prove that it matches PyTorch."""
+    """Compile a trained model to a TensorRT engine, and prove that it matches PyTorch."""
     from deploycc import progress
 
     progress.console.quiet = False
@@ -47,6 +47,7 @@ for command in (
     calibrate.calibrate,
     make.build_engine,
     predict.predict,
+    run.run,
     check.verify,
     check.eval_,
     bench.bench,

@@ -10,11 +10,10 @@ import click
 
 from deploycc import builtin
 from deploycc.cli import options
-from deploycc.errors import DeployccError, InputError
+from deploycc.errors import DeployccError, InputError, printable
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import EnginePrecision
-    from deploycc.sources.base import Source
 
 
 @click.command(short_help="Export a model to a bundle with a portable ONNX model.")
@@ -22,8 +21,8 @@ if TYPE_CHECKING:
 def export(model: str, output: Path, **settings: Any) -> None:
     """Export MODEL to a bundle with a portable ONNX model.
 
-    MODEL is a checkpoint, a torchvision or built-in model name, or a file.py:function or
-    package.module:function that returns the model.
+    MODEL is a checkpoint, a torchvision or built-in model name, an .onnx file, or a file.py:function or
+    package.module:function that returns the model. With --input, that may be any module.
     """
     from deploycc.bundle.transaction import check_destination
 
@@ -47,10 +46,10 @@ def build_engine(bundle: Path, no_plugins: bool, **settings: Any) -> None:
 
 
 def _announce(engine: Path) -> None:
-    from deploycc.bundle.store import Bundle
+    from deploycc.bundle.store import open_bundle
     from deploycc.cli.info import describe_engine
 
-    record = Bundle.open(engine.parent).manifest.engines[engine.stem]
+    record = open_bundle(engine.parent).manifest.engines[engine.stem]
     click.echo(f"Built {engine} ({engine.stat().st_size / 2**20:.1f} MiB): {describe_engine(record)}.")
     if record.embeds_plugins:
         click.echo(
@@ -68,7 +67,7 @@ def _announce(engine: Path) -> None:
 @click.command("compile", short_help="Export a model, build its engine and verify it.")
 @options.export
 @options.build
-@click.option("--images", type=options.PATH, help="Photos to verify and calibrate on.  [default: built-in pictures]")
+@options.samples("Photos to verify and calibrate on; by default, built-in pictures or seeded inputs.")
 @click.option("--calibrate", is_flag=True, help="Check FP16 for overflow on --images. INT8 always calibrates.")
 @options.calibrate
 def compile_(**arguments: Any) -> None:
@@ -88,45 +87,60 @@ def _compile(
     no_plugins: bool = False,
     calibrate: bool = False,
     **settings: Any,
-) -> Source:
+) -> Any:
+    """Returns the source model."""
     from deploycc.bundle.transaction import transaction
     from deploycc.runtime.images import find_images
+    from deploycc.tensors.samples import NO_NORMALIZATION, find_samples, is_photo
+    from deploycc.tensors.source import is_onnx
 
     tuning = {name: settings.pop(name) for name in ("method", "annotations", "max_drop", "guard") if name in settings}
     calibrate |= precision == "int8" or any(
         tuning.get(name) is not None for name in ("method", "annotations", "max_drop")
     )
     if calibrate and images is None:
-        raise InputError("Calibration needs photos like those that the model will see. Give --images.")
-    files = find_images([images or builtin.IMAGES])
+        raise InputError("Calibration needs photos or samples like those that the model will see. Give --images.")
+    raw = bool(settings.get("inputs")) or is_onnx(model)
+    files = (images and find_samples(images)) if raw else find_images(images or builtin.IMAGES)
+    if raw and files and not settings.get("normalize") and any(map(is_photo, files.values())):
+        raise InputError(NO_NORMALIZATION)
     with transaction(output) as folder:
         from deploycc.calibrator import job
         from deploycc.engine.build import build_engine
         from deploycc.evaluate.verify import verify_predictor
-        from deploycc.exporter.bundle import write_bundle
-        from deploycc.runtime.predictor import load
+        from deploycc.exporter.bundle import write_any_bundle
+        from deploycc.runtime.loading import load
+        from deploycc.tensors.verify import verify_runner
 
-        source = write_bundle(folder, model, **settings)
+        source: Any = write_any_bundle(folder, model, **settings)
+        checked = set()
+        if raw:
+            source, seeded = source
+            click.echo(printable(seeded))
+            checked = set() if files else {("onnxruntime", "fp32")}
         if calibrate and images:
-            click.echo(job.calibrate(folder, images, precision="int8" if precision == "int8" else "fp16", **tuning))
+            tuned = job.calibrate(folder, images, precision="int8" if precision == "int8" else "fp16", **tuning)
+            click.echo(printable(tuned))
         engine = build_engine(folder, precision=precision, sm=sm, plugins=not no_plugins)
         # The exact FP32 check proves the export. The second proves the engine, or with no GPU its precision.
-        portable, fastest = (
-            load(folder, "onnxruntime", "fp32"),
-            load(folder, precision="int8-tensorrt" if precision == "int8" else precision),
-        )
-        for predictor in {str(each): each for each in (portable, fastest)}.values():
-            report = verify_predictor(predictor, source, files)
-            click.echo(report)
+        fastest = load(folder, precision="int8-tensorrt" if precision == "int8" else precision)
+        check: Any = verify_runner if raw else verify_predictor
+        for loaded in (load(folder, "onnxruntime", "fp32"), fastest):
+            if (loaded.backend, loaded.precision) in checked:
+                continue
+            checked.add((loaded.backend, loaded.precision))
+            report = check(loaded, source, files)
+            click.echo(printable(report))
             if report.verdict == "mismatch" or (images and not report.matches):
                 cures = {"fp32": "Use `export` to keep it anyway.", "fp16": "Try --calibrate, or --precision fp32."}
-                cure = cures.get(predictor.precision, "Try a lower --max-drop, or --precision fp16.")
+                cure = cures.get(loaded.precision, "Try a lower --max-drop, or --precision fp16.")
                 raise DeployccError(f"Verification failed, so {output} was not written. {cure}")
     _announce(output / engine.name)
     if fastest.backend != "tensorrt":
+        unsaved = "" if fastest.bundle.manifest.origin.saved_as else f" --source {shlex.quote(model)}"
         click.echo(
             "Needs a GPU, so not done here: running, verifying and timing the engine itself. On the GPU machine, "
-            f"run: deploycc verify {shlex.quote(str(output))} --backend tensorrt --images DIR"
+            f"run: deploycc verify {shlex.quote(str(output))} --backend tensorrt --images DIR{unsaved}"
         )
     return source
 
@@ -136,14 +150,14 @@ def _compile(
 @click.option("--model", type=click.Choice([*builtin.MODELS]), default="maskrcnn-tiny", show_default=True)
 def demo(output: Path, model: str) -> None:
     """Run the whole job on a built-in model and built-in pictures."""
+    from deploycc.benchmark.run import bench
+    from deploycc.benchmark.table import show
     from deploycc.bundle.store import Bundle
-    from deploycc.cli.bench import show_timings
     from deploycc.cli.predict import predict_files
-    from deploycc.evaluate.bench import bench
     from deploycc.runtime.images import find_images
     from deploycc.runtime.predictor import load
 
     bundle = output / model
     source = _compile(model, bundle)
-    predict_files(load(bundle), find_images([builtin.IMAGES]), output / "detections.json", output / "overlays")
-    show_timings(bench(Bundle.open(bundle), source, builtin.IMAGES, seconds=2))
+    predict_files(load(bundle), find_images(builtin.IMAGES), output / "detections.json", output / "overlays")
+    show(bench(Bundle.open(bundle), source, builtin.IMAGES, baselines=(), seconds=2, quick=True))

@@ -30,6 +30,18 @@ def _together(*decorators: Decorator) -> Decorator:
     return apply
 
 
+def _by_name(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    inputs = {name: shape for name, _, shape in (each.rpartition("=") for each in given)}
+    if "" in inputs or len(inputs) < len(given):
+        raise click.BadParameter("give each input once, as NAME=SHAPE, such as pixels=1..8,3,224,224.")
+    return inputs
+
+
+def samples(text: str, *, required: bool = False) -> Decorator:
+    text = f"{text} A tensor bundle also takes .npz and .npy files."
+    return click.option("--images", "--samples", "images", type=PATH, required=required, metavar="DIR", help=text)
+
+
 bundle = click.argument("bundle", type=PATH)
 json_file = click.option(
     "--json",
@@ -52,6 +64,20 @@ export = _together(
     ),
     click.option("--max-detections", type=_COUNT, help="The most for an image.  [default: the model's]"),
     click.option("--labels", type=PATH, help="A text file of class names, one a line."),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        callback=_by_name,
+        metavar="NAME=SHAPE[:TYPE]",
+        help="Compile any module with raw tensors, or give an ONNX file's ranges: pixels=1..8,3,224,224. Repeat for more.",
+    ),
+    click.option(
+        "--normalize",
+        metavar="HOW",
+        help="How a photo becomes that input: imagenet, 0..1, -1..1, 0..255, or MEAN/STD for pixels in 0..1.",
+    ),
+    click.option("--bgr", is_flag=True, help="That input's channels are blue, green, red."),
 )
 build = _together(
     click.option("--precision", type=BUILT, default="fp16", show_default=True),
@@ -88,20 +114,28 @@ calibrate = _together(
         "--max-drop",
         type=click.FloatRange(min=0),
         metavar="AP",
-        help="The mask AP that may be lost on held-out images.  [default: the family's]",
+        help="The AP that may be lost on held-out images, or raw outputs' error in percent.  [default: the family's]",
     ),
     click.option("--guard/--no-guard", default=True, help="Whether to measure accuracy and hold it to --max-drop."),
 )
 
 
-def torch_source(bundle: Path, backend: str | None, source: str | None, weights: Path | None) -> Any:
-    """What the `source` options name, for the one backend that runs it."""
-    if backend != "torch":
-        return None
-    from deploycc.bundle.store import Bundle
+def open_source(bundle: Path, source: str | None, weights: Path | None) -> Any:
+    """The model that the `source` options name, or that the bundle keeps."""
+    from deploycc.bundle.store import TensorBundle, open_bundle
+
+    if isinstance(opened := open_bundle(bundle), TensorBundle):
+        from deploycc.tensors.source import tensor_source
+
+        return tensor_source(opened, source, weights)
     from deploycc.sources.saved import source_of
 
-    return source_of(Bundle.open(bundle), source, weights)
+    return source_of(opened, source, weights)
+
+
+def torch_source(bundle: Path, backend: str | None, source: str | None, weights: Path | None) -> Any:
+    """That model, for the one backend that runs it."""
+    return open_source(bundle, source, weights) if backend == "torch" else None
 
 
 def save_report(report: Record, path: Path | None) -> None:

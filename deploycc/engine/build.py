@@ -10,8 +10,8 @@ import onnx
 
 from deploycc import progress
 from deploycc.bundle.calibration import read_calibration
-from deploycc.bundle.manifest import MODEL, Engine, EnginePrecision
-from deploycc.bundle.store import Bundle, describe_file, write_manifest
+from deploycc.bundle.manifest import MODEL, Engine, EnginePrecision, Manifest
+from deploycc.bundle.store import describe_file, open_bundle, write_manifest
 from deploycc.bundle.transaction import transaction
 from deploycc.cuda import find_gpu
 from deploycc.engine.libraries import TITLES, builder_environment, choose_builder
@@ -21,8 +21,18 @@ from deploycc.files import StrPath
 from deploycc.forms.plans import RuntimePlans
 from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
 from deploycc.plans.schema import PLUGIN_NAME
+from deploycc.surgery.foreign import check_operators
 from deploycc.surgery.passes import engine_model
 from deploycc.worker import Worker
+
+# With these, the host must wait for the GPU in the middle of a run.
+_UNCAPTURABLE = frozenset({"If", "Loop", "NonMaxSuppression", "NonZero", "Scan"})
+
+
+def _write_runtime_plans(path: Path, manifest: Manifest, architectures: Sequence[int]) -> None:
+    plans = {name: plan for name, plan in RuntimePlans.make(manifest) if plan}
+    compiled = compile_plans([*plans.values()], architectures, "resizing and pasting kernels")
+    path.write_text(RuntimePlans(**dict(zip(plans, compiled, strict=True))).model_dump_json())
 
 
 def build_engine(
@@ -44,26 +54,27 @@ def build_engine(
         raise InputError("An engine without plugins has no use for the plugin library. Leave out --no-plugins.")
     if precision not in get_args(EnginePrecision):
         raise InputError(f"The precision {precision!r} is not supported. Choose int8, fp16 or fp32.")
-    path = Bundle.open(bundle).folder
+    path = open_bundle(bundle).folder
     gpu = find_gpu()
     library = choose_builder(gpu)
     architectures = sorted(set(sm) or {*DEFAULT_ARCHITECTURES, *([gpu.sm] if gpu else [])})
     name = precision + "-no-plugins" * (not plugins) + "-embedded" * embed_plugins
-    files = {"engine": f"{name}.engine", "onnx": f"{name}.onnx", "kernels": f"{name}.kernels.json"}
+    files = {"engine": f"{name}.engine", "onnx": f"{name}.onnx"}
 
     with plugin_library(PLUGINS, plugin_dir) if in_cpp else nullcontext() as adapter, transaction(path) as folder:
-        opened = Bundle.open(path)  # Again, now that no other command can change it.
+        opened = open_bundle(path)  # Again, now that no other command can change it.
         manifest = opened.manifest
         calibration = read_calibration(opened, precision)
         model = engine_model(onnx.load(opened.file(MODEL)), precision, calibration, architectures, plugins=plugins)
         count = sum(node.op_type == PLUGIN_NAME for node in model.graph.node)
+        if isinstance(manifest, Manifest):
+            capturable, files["kernels"] = count > 0, f"{name}.kernels.json"
+            _write_runtime_plans(folder / files["kernels"], manifest, architectures)
+        else:
+            check_operators(model, library)
+            capturable = _UNCAPTURABLE.isdisjoint(node.op_type for node in model.graph.node)
         onnx.save(model, folder / files["onnx"])
         del model
-        plans = {name: plan for name, plan in RuntimePlans.make(manifest) if plan}
-        compiled = compile_plans([*plans.values()], architectures, "resizing and pasting kernels")
-        (folder / files["kernels"]).write_text(
-            RuntimePlans(**dict(zip(plans, compiled, strict=True))).model_dump_json()
-        )
 
         with (
             progress.step(f"Building the {name} engine with {TITLES[library]}") as detail,
@@ -79,6 +90,7 @@ def build_engine(
                 sorted(set(sm)),
                 adapter,
                 embed_plugins,
+                capturable,
             )
             version, targets = worker.call("deploycc.engine.builder:build", *job, progress=detail)
 
@@ -94,6 +106,7 @@ def build_engine(
             version=version,
             targets=targets,
             architectures=tuple(architectures),
+            capturable=capturable,
             embeds_plugins=embed_plugins,
             **files,
         )

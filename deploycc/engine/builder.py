@@ -8,7 +8,7 @@ from polygraphy.backend.trt import EngineBytesFromNetwork, NetworkFromOnnxPath, 
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
-from deploycc.bundle.manifest import Manifest
+from deploycc.bundle.manifest import AnyManifest
 from deploycc.cuda import find_gpu
 from deploycc.engine.libraries import TITLES, Library, builder_config, import_library
 from deploycc.engine.plugin import register_plugin
@@ -20,11 +20,12 @@ def build(
     library: Library,
     onnx_path: Path,
     engine_path: Path,
-    manifest: Manifest,
+    manifest: AnyManifest,
     plugins: int,
     sm: Sequence[int],
     adapter: Path | None = None,
     embed: bool = False,
+    capturable: bool = True,
     *,
     progress: Callable[[str], None],
 ) -> tuple[str, str]:
@@ -46,7 +47,7 @@ def build(
         for name, shapes in input_ranges(manifest).items():
             profile.add(name, *shapes)
         options = {"profiles": [profile], "progress_monitor": _monitor(trt, progress)}
-        config, targets = builder_config(library, builder, network, sm, find_gpu(), plugins > 0, **options)
+        config, targets = builder_config(library, builder, network, sm, find_gpu(), capturable, **options)
         if embed:
             config.plugins_to_serialize = [str(adapter)]
         engine_path.write_bytes(EngineBytesFromNetwork((builder, network, parser), config)())

@@ -1,6 +1,6 @@
 """An engine's inputs and outputs, as its manifest gives them."""
 
-from deploycc.bundle.manifest import Manifest, Size
+from deploycc.bundle.manifest import AnyManifest, Manifest, Size, TensorManifest
 from deploycc.forms import form_of
 from deploycc.plans.builder import Spec
 
@@ -23,8 +23,10 @@ def output_specs(manifest: Manifest, canvas: Size | None) -> dict[str, Spec]:
     }
 
 
-def input_ranges(manifest: Manifest) -> dict[str, list[tuple[int, ...]]]:
+def input_ranges(manifest: AnyManifest) -> dict[str, list[tuple[int, ...]]]:
     """Each input's least shape, the one to tune for, which is a typical photo's, and its largest."""
+    if isinstance(manifest, TensorManifest):
+        return {name: spec.shapes() for name, spec in manifest.inputs.items()}
     limits = manifest.limits
     bounds = (1, limits.min_canvas), (1, manifest.preprocess.typical_canvas()), (limits.max_batch, limits.max_canvas)
     return {

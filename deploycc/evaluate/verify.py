@@ -1,12 +1,11 @@
 """Compare a bundle with the source model itself, on the same pixels."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 from deploycc import progress
-from deploycc.bundle.manifest import Precision
-from deploycc.bundle.store import Bundle
+from deploycc.bundle.manifest import Form, Precision
+from deploycc.bundle.store import TensorBundle, open_bundle
 from deploycc.errors import InputError
 from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare, leave_out_unstable
 from deploycc.evaluate.stages import first_divergence
@@ -17,6 +16,10 @@ from deploycc.runtime.predictor import Predictor, load
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import Model
 from deploycc.sources.saved import source_of
+from deploycc.tensors.runner import load_tensors
+from deploycc.tensors.samples import Samples, find_samples
+from deploycc.tensors.source import TensorSource, tensor_source
+from deploycc.tensors.verify import verify_runner
 
 
 class ImageReport(Record):
@@ -38,6 +41,7 @@ class Report(Record):
     backend: str
     precision: Precision
     device: str
+    form: Form
     tolerance: Tolerance
     matched: int
     unmatched: int
@@ -65,9 +69,10 @@ class Report(Record):
             f"and {self.left_out} on a threshold are left out."
         ]
         if self.matched:
+            shape = {"boxes": None, "keypoints": "share of keypoints that agree"}.get(self.form, "mask IoU")
             lines.append(
-                f"Worst pair: score off by {self.max_score_error:.1e}, box by {self.max_box_error:.3f} px, "
-                f"mask IoU {self.min_mask_iou:.4f}."
+                f"Worst pair: score off by {self.max_score_error:.1e}, box by {self.max_box_error:.3f} px"
+                + (f", {shape} {self.min_mask_iou:.4f}." if shape else ".")
             )
         if first := self.divergence:
             lines.append(f"First stage that diverges: {first.stage} ({first.detail}, in {first.file_name}).")
@@ -76,19 +81,27 @@ class Report(Record):
 
 def verify(
     bundle: StrPath,
-    images: StrPath | Iterable[StrPath],
+    images: Samples | None = None,
     *,
     backend: str | None = None,
     precision: Precision | None = None,
     plugins: bool | None = None,
-    source: Model | Source | None = None,
-) -> Report:
+    source: Model | Source | TensorSource | None = None,
+) -> Any:
     """Run the source model and the bundle on image files or folders, and pair their detections.
 
-    The source is the model saved in the bundle, unless `source` gives it.
+    The source is the model saved in the bundle, unless `source` gives it. The result is a `Report`, or for a tensor
+    bundle a `TensorReport`. That takes any samples, or with none seeded inputs, and compares the raw outputs.
     """
-    files = find_images(images)
-    model = source_of(Bundle.open(bundle), source)
+    opened = open_bundle(bundle)
+    if isinstance(opened, TensorBundle):
+        samples, original = None if images is None else find_samples(images), tensor_source(opened, source)
+        return verify_runner(
+            load_tensors(bundle, backend, precision, plugins=plugins, source=original), original, samples
+        )
+    if images is None:
+        raise InputError("Verifying a detector needs photos with objects in them. Give --images.")
+    files, model = find_images(images), source_of(opened, cast(Model | Source | None, source))
     return verify_predictor(load(bundle, backend, precision, plugins=plugins, source=model), model, files)
 
 
@@ -122,6 +135,7 @@ def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path
         backend=predictor.backend,
         precision=predictor.precision,
         device=predictor.runner.device,
+        form=manifest.postprocess.form,
         tolerance=tolerance,
         matched=matched,
         unmatched=unmatched,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -21,6 +22,9 @@ from deploycc.sources.base import Source
 from deploycc.sources.resolve import Model, checked_settings, resolve
 from deploycc.sources.saved import save_source
 from deploycc.surgery.winograd import use_winograd
+from deploycc.tensors.export import Exported, write_tensor_bundle
+from deploycc.tensors.options import Inputs, Normalize
+from deploycc.tensors.source import is_onnx
 
 DEFAULT_MAX_BATCH = 4
 
@@ -37,16 +41,25 @@ def export(
     score_threshold: float | None = None,
     max_detections: int | None = None,
     labels: StrPath | Sequence[str] | None = None,
+    inputs: Inputs | None = None,
+    normalize: Normalize | None = None,
+    bgr: bool = False,
 ) -> Path:
     """Export `model` to a bundle at `path`, replacing the bundle that is there, if any.
 
     `model` is a live module, which is left unchanged, a checkpoint, a model name, or `file.py:function`.
     A setting that is not given is the model's own. `labels` are class names, or a file with one a line.
+
+    With `inputs`, which gives each input's shape or an example by name, any module becomes a tensor bundle. So does an
+    .onnx file. `normalize` and `bgr` say how a photo becomes its input.
     """
     with transaction(Path(path)) as folder:
-        write_bundle(
+        write_any_bundle(
             folder,
             model,
+            inputs=inputs,
+            normalize=normalize,
+            bgr=bgr,
             weights=weights,
             config=config,
             labels=labels,
@@ -57,6 +70,26 @@ def export(
             max_detections=max_detections,
         )
     return Path(path)
+
+
+def write_any_bundle(
+    folder: Path,
+    model: Model,
+    *,
+    inputs: Inputs | None = None,
+    normalize: Normalize | None = None,
+    bgr: bool = False,
+    weights: StrPath | None = None,
+    **detection: Any,
+) -> Source | Exported:
+    """Fill an empty folder with the kind of bundle that the model and the settings call for."""
+    if not inputs and not is_onnx(model):
+        if normalize is not None or bgr:
+            raise InputError("--normalize and --bgr go with --input. A detection model brings its own preprocessing.")
+        return write_bundle(folder, model, weights=weights, **detection)
+    if given := [f"--{name.replace('_', '-')}" for name, value in detection.items() if value is not None]:
+        raise InputError(f"Leave out {', '.join(given)}: a model with raw tensors takes its sizes from --input alone.")
+    return write_tensor_bundle(folder, model, inputs, weights=weights, normalize=normalize, bgr=bgr)
 
 
 def write_bundle(

@@ -17,10 +17,12 @@ from deploycc import __version__
 from deploycc.bundle.manifest import Preprocess
 from deploycc.errors import InputError, first_line
 from deploycc.models import input_names
-from deploycc.ops import Op
+from deploycc.ops import Op, torch_op  # noqa: F401 (it registers the operator)
 from deploycc.ops.body import OPSET
 from deploycc.ops.nodes import ATTRIBUTE, DOMAIN, attach_bodies
 from deploycc.plans.builder import Spec
+
+_OP_TYPES = ["tensor(float)", "tensor(int32)", "tensor(int64)"]
 
 
 def to_onnx(module: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
@@ -29,14 +31,35 @@ def to_onnx(module: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
     example = (torch.empty(2, 3, *canvas), *(torch.empty(2, 2, dtype=torch.int32) for _ in names[1:]))
     dynamic = torch.export.Dim.DYNAMIC
     axes = {0: "batch"} if preprocess.one_canvas else {0: "batch", 2: "height", 3: "width"}
+    shapes = (dict.fromkeys(axes, dynamic), *({0: dynamic} for _ in names[1:]))
+    refusal = (
+        "the model's layers for varying image sizes: {}. The backbone and the heads must pass `torch.export` and "
+        "have ONNX operators."
+    )
+    model = trace(module, example, shapes, names, module.OUTPUTS, refusal)  # type: ignore[arg-type]
+    for axis, name in axes.items():
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = axes[0]
+    return model
+
+
+def trace(
+    module: nn.Module,
+    example: tuple[torch.Tensor, ...],
+    shapes: Any,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    refusal: str,
+) -> onnx.ModelProto:
+    """`shapes` are `torch.export`'s dynamic shapes. `refusal` ends the message of a failure, with {} for its cause."""
     try:
         with _quiet():
-            shapes = (dict.fromkeys(axes, dynamic), *({0: dynamic} for _ in names[1:]))
             program = torch.export.export(module, example, dynamic_shapes=shapes)
             exported = torch.onnx.export(
                 program,
-                input_names=names,
-                output_names=module.OUTPUTS,  # type: ignore[arg-type]
+                input_names=inputs,
+                output_names=outputs,
                 opset_version=OPSET,
                 custom_translation_table={torch.ops.deploycc.run.default: _op_node},
                 verbose=False,
@@ -45,15 +68,14 @@ def to_onnx(module: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise InputError(
-            f"PyTorch cannot export the model's layers for varying image sizes: {first_line(cause)}. The backbone "
-            "and the heads must pass `torch.export` and have ONNX operators."
-        ) from error
+        # A violated constraint is named only in the lines after the first.
+        said = next((line[4:] for line in str(cause).splitlines() if line.startswith("  - ")), first_line(cause))
+        raise InputError(f"PyTorch cannot export {refusal.format(said.rstrip('.'))}") from error
     assert exported
     model = exported.model_proto
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    _tidy(model, axes)
+    _drop_notes(model)
     attach_bodies(model)
     return model
 
@@ -70,20 +92,16 @@ def _op_node(inputs: Sequence[Any], op: str) -> Any:
         1,
         inputs=next(formals),
         outputs=next(formals),
-        type_constraints=[(name, ["tensor(float)", "tensor(int32)"], "") for side in names for name in side],
+        type_constraints=[(name, _OP_TYPES, "") for side in names for name in side],
         attributes=[OpSchema.Attribute(ATTRIBUTE, OpSchema.AttrType.STRING)],
     )
     results = onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, 1), schema.name, schema)(*inputs, **{ATTRIBUTE: op})
     return [results] if count == 1 else results
 
 
-def _tidy(model: onnx.ModelProto, axes: dict[int, str]) -> None:
-    """Name the dynamic axes, and drop the exporter's notes, which hold paths and lines of the user's code."""
+def _drop_notes(model: onnx.ModelProto) -> None:
+    """The exporter's notes hold paths and lines of the user's code."""
     graph = model.graph
-    for axis, name in axes.items():
-        graph.input[0].type.tensor_type.shape.dim[axis].dim_param = name
-    for value in (*graph.input, *graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = axes[0]
     for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         del item.metadata_props[:]
     model.producer_name, model.producer_version = "deploycc", __version__

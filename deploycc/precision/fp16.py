@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 from deploycc.ops import Marker
 from deploycc.ops.nodes import op_of
 from deploycc.precision.layers import DENSE
-from deploycc.surgery.graph import cast_node, spec_of
+from deploycc.surgery.graph import cast_node, reads, spec_of
 
 _STARTERS = DENSE | {"DequantizeLinear", "QuantizeLinear"}  # A scale has the type of the values beside it.
 _FOLLOWERS = frozenset(
@@ -24,6 +24,10 @@ _FOLLOWERS = frozenset(
     "Transpose Unsqueeze".split()
 )
 _ARITHMETIC = frozenset({"Add", "Mul", "Sub"})  # After the last dense layer these decode, and so make coordinates.
+_MASKING = frozenset(
+    {"Add", "Concat", "ConstantOfShape", "Expand", "Gather", "Mul", "Pad", "Slice", "Sub", "Tile", "Where"}
+)
+_BOUNDED = _STARTERS | {"Exp", "Sigmoid", "Softmax", "Tanh"}  # A mask has done its work by here.
 FP16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -55,6 +59,20 @@ def _feeding_dense_layers(graph: gs.Graph) -> set[str]:
     return feeding
 
 
+def _masked(graph: gs.Graph) -> set[str]:
+    """The tensors that may hold a constant too large for FP16, such as an attention mask's stand-in for minus infinity.
+
+    In FP16 it would be infinite, and give NaN when multiplied by zero or when it fills a row. No sample need show it.
+    """
+    masked: set[str] = set()
+    for node in graph.nodes:
+        constants = [tensor for tensor in (*node.inputs, *node.attrs.values()) if isinstance(tensor, gs.Constant)]
+        huge = node.op in _MASKING and not all(_fits(each) for each in constants if _is(each, np.float32))
+        if not node.domain and node.op not in _BOUNDED and (huge or any(t.name in masked for t in node.inputs)):
+            masked.update(tensor.name for tensor in node.outputs if _is(tensor, np.float32))
+    return masked
+
+
 def to_fp16(graph: gs.Graph, wide: Collection[str] = ()) -> None:
     """A node that reads or writes one of the `wide` tensors stays FP32."""
     converted: dict[tuple[str, type], gs.Tensor] = {}
@@ -72,7 +90,10 @@ def to_fp16(graph: gs.Graph, wide: Collection[str] = ()) -> None:
                 graph.nodes.append(cast_node(tensor, converted[key]))
         node.inputs[position] = converted[key]
 
-    results, feeding = {tensor.name for tensor in graph.outputs}, _feeding_dense_layers(graph)
+    # A subgraph, such as a loop's body, stays FP32, and so must what it reads.
+    captured = (tensor for node in graph.nodes for tensor in reads(node)[len(node.inputs) :])
+    results, feeding = {tensor.name for tensor in (*graph.outputs, *captured)}, _feeding_dense_layers(graph)
+    wide = {*wide, *_masked(graph)}
     for node in list(graph.nodes):
         op = op_of(node)
         floats = [at for at, tensor in enumerate(node.inputs) if _is(tensor, np.float32, np.float16)]
@@ -87,6 +108,7 @@ def to_fp16(graph: gs.Graph, wide: Collection[str] = ()) -> None:
         half = (
             (node.op in _STARTERS or (op and op.starts_half) or any(_is(node.inputs[at], np.float16) for at in allowed))
             and not any(tensor.name in wide for tensor in (*node.inputs, *node.outputs))
+            and bool(allowed)
             and all(_fits(node.inputs[at]) for at in allowed)
             and (op is not None or results.isdisjoint(tensor.name for tensor in node.outputs))
         )

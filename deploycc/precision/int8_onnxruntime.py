@@ -37,9 +37,11 @@ def quantize_for_onnxruntime(graph: gs.Graph, calibration: Calibration) -> None:
         points.setdefault(tensor.name, (tensor, *_asymmetric(*calibration.ranges[tensor.name])))
 
     for node in graph.nodes:
-        if id(node) in int8 or (node.op == "Add" and all(tensor.name in points for tensor in node.inputs)):
+        adds = node.op == "Add" and all(tensor.name in points for tensor in node.inputs)
+        if id(node) in int8 or (adds and layers.after(node.outputs[0], "Relu").name in calibration.ranges):
             mark(node.inputs[0])
-            mark(layers.after(node.outputs[0], "Relu"))  # With a range from zero, Q itself is the ReLU.
+            if node.op != "MatMul":  # That fuses with a float result, which its bias and a transformer's norms want.
+                mark(layers.after(node.outputs[0], "Relu"))  # With a range from zero, Q itself is the ReLU.
         elif layers.keeps_values(node) and node.inputs[0].name in points:
             points[node.outputs[0].name] = (node.outputs[0], *points[node.inputs[0].name][1:])
 

@@ -7,17 +7,16 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from deploycc import progress
 from deploycc.bundle.manifest import Precision, Size
 from deploycc.bundle.store import Bundle
-from deploycc.errors import InputError, UnavailableError
+from deploycc.errors import InputError
 from deploycc.files import StrPath
-from deploycc.runtime.backends import BACKENDS
+from deploycc.runtime.backends import open_fastest
 from deploycc.runtime.backends.base import Backend
 from deploycc.runtime.detections import Detections
 from deploycc.runtime.images import Frame, ImageLike, read_frame
@@ -91,26 +90,13 @@ def load(
     plugins: bool | None = None,
     source: Model | Source | None = None,
 ) -> Predictor:
-    """Open a bundle on `backend`, or on the fastest that can run. One that is named never falls back.
-
-    `plugins` chooses between engines built with and without them. `source` is the model that the bundle was
-    exported from, which the torch backend needs if it has classes of your own.
-    """
-    if backend not in (None, *BACKENDS):
-        raise InputError(f"There is no backend {backend!r}. Choose from {', '.join(BACKENDS)}.")
-    if precision not in (None, *get_args(Precision)):
-        raise InputError(f"The precision {precision!r} is not supported. Choose from {', '.join(get_args(Precision))}.")
+    """As `deploycc.load`, for a detector's bundle."""
     opened = Bundle.open(bundle)
-    if backend is None:
-        from deploycc.cuda import find_gpu
-
-        if find_gpu():
-            try:
-                return load(bundle, "tensorrt", precision, plugins=plugins)
-            except UnavailableError as error:
-                progress.note(f"Not using the GPU. {error}")
-        backend = "onnxruntime"
-    return Predictor(opened, backend, _open_backend(opened, backend, precision, plugins, source))
+    return open_fastest(
+        lambda name: Predictor(opened, name, _open_backend(opened, name, precision, plugins, source)),
+        backend,
+        precision,
+    )
 
 
 def _open_backend(

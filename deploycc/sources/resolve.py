@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ValidationError
-from torch import nn
+from torch import Tensor, nn
 
 from deploycc import builtin
 from deploycc.bundle.manifest import Origin
 from deploycc.checkpoints import deeplab2
-from deploycc.checkpoints.read import Checkpoint, load_state
+from deploycc.checkpoints.read import Checkpoint
 from deploycc.errors import InputError, first_line, invalid_fields
 from deploycc.files import StrPath, sha256
 from deploycc.sources.base import Source
 from deploycc.sources.families import FAMILIES, NAMES
+from deploycc.tensors.options import EXAMPLE
 
 _SUPPORTED = "deploycc supports " + "; ".join(family.title for family in FAMILIES)
 
@@ -64,7 +65,7 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
         if module is None:
             raise InputError(
                 f"{name} is not a file or a known model. Give a checkpoint, a `file.py:function` that returns "
-                f"the model, or one of {', '.join([*NAMES, *builtin.MODELS])}."
+                f"the model, an .onnx file, or one of {', '.join([*NAMES, *builtin.MODELS])}."
             )
 
     if module is None:
@@ -73,7 +74,7 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
     elif config is not None:
         raise InputError(f"--config is for checkpoints. {name} brings its own settings: change them there.")
     elif checkpoint:
-        load_state(module, Checkpoint(checkpoint).state, checkpoint)
+        Checkpoint(checkpoint).load_into(module)
     source = wrap(module)
     if checkpoint and deeplab2.is_checkpoint(checkpoint):
         checkpoint = deeplab2.weights_file(checkpoint)
@@ -86,13 +87,38 @@ def wrap(module: nn.Module) -> Source:
     if family is None:
         if type(module).__module__.startswith("mmdet."):
             raise InputError("A live MMDetection model cannot be read. Give its checkpoint and its config.")
-        raise InputError(f"{type(module).__name__} is not a supported model. {_SUPPORTED}.")
-    module = module.cpu().float().eval()
-    for name, value in module.state_dict().items():
-        if value.is_floating_point() and not value.isfinite().all():
-            raise InputError(f"The weight {name} holds NaN or infinity. Use a checkpoint from before it diverged.")
+        raise InputError(
+            f"{type(module).__name__} is not a supported model of a detection family. To compile it with raw tensors "
+            f"in and out, give its inputs' shapes, as in `{EXAMPLE}`, or in Python as `inputs=`. {_SUPPORTED}."
+        )
     with checked_settings():
-        return family(module)
+        return family(_for_inference(module))
+
+
+def resolve_module(model: Model, weights: StrPath | None = None) -> tuple[nn.Module, Origin]:
+    """A module of any class, or a factory's. A module is copied, never changed."""
+    if isinstance(model, nn.Module):
+        module, name = copy.deepcopy(_unwrap(model)), type(_unwrap(model)).__name__
+    elif factory := re.fullmatch(r"(.+):(\w+)", str(model)):
+        module, name = _unwrap(_call_factory(factory[1], factory[2])), Path(model).name
+    else:
+        raise InputError(
+            f"--input is for a module or an .onnx file, and {model} is neither. Give a `file.py:function` that "
+            "returns the module, and a checkpoint as --weights; or for a detection model, leave --input out."
+        )
+    if weights is not None:
+        Checkpoint(Path(weights)).load_into(module)
+    return _for_inference(module), Origin(model=name, weights_sha256=sha256(Path(weights)) if weights else None)
+
+
+def _for_inference(module: nn.Module) -> nn.Module:
+    module = module.cpu().float().eval()
+    buffers = {name for name, _ in module.named_buffers() if not name.endswith(("weight", "bias", "_mean", "_var"))}
+    for name, value in module.state_dict().items():
+        # A buffer may hold infinity on purpose, as an attention mask does.
+        if isinstance(value, Tensor) and (value.isnan().any() or (name not in buffers and value.isinf().any())):
+            raise InputError(f"The weight {name} holds NaN or infinity. Use a checkpoint from before it diverged.")
+    return module
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -112,7 +138,10 @@ def _from_checkpoint(path: Path, config: StrPath | None) -> nn.Module:
         if (found := family.from_checkpoint(checkpoint, None if config is None else Path(config))) is not None:
             return found
     first = next(iter(checkpoint.state))
-    raise InputError(f"{path} is not a supported model: its first weight is {first}. {_SUPPORTED}.")
+    raise InputError(
+        f"{path} is not a supported model: its first weight is {first}. {_SUPPORTED}. "
+        "For any other, give a `file.py:function` that builds it, with this file as --weights and its shapes as --input."
+    )
 
 
 def _call_factory(where: str, function: str) -> nn.Module:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from deploycc.bundle.store import Bundle
+from deploycc.bundle.store import AnyBundle, Bundle
 from deploycc.errors import InputError, UnavailableError, first_line
 from deploycc.sources.base import Source
 from deploycc.sources.families import FAMILIES
@@ -51,11 +51,15 @@ def _load(path: Path) -> nn.Module:
 
 
 def save_source(source: Source, folder: Path) -> str | None:
+    return save_module(source.saved() if isinstance(source, NativeSource) else source.module, folder)
+
+
+def save_module(module: object, folder: Path) -> str | None:
     """The file's name, or None if the model cannot be read back without the user's code."""
     try:
-        torch.save(source.saved() if isinstance(source, NativeSource) else source.module, folder / FILE)
+        torch.save(module, folder / FILE)
         _load(folder / FILE)
-    except (pickle.PickleError, AttributeError, TypeError):
+    except (pickle.PickleError, AttributeError, TypeError, RuntimeError):
         (folder / FILE).unlink(missing_ok=True)
         return None
     return FILE
@@ -73,6 +77,11 @@ def source_of(bundle: Bundle, model: Model | Source | None = None, weights: Path
             **manifest.postprocess.model_dump(include={"score_threshold", "max_detections"}),
         )
         return source
+    return wrap(saved_module(bundle))
+
+
+def saved_module(bundle: AnyBundle) -> nn.Module:
+    manifest = bundle.manifest
     if manifest.origin.saved_as is None:
         raise UnavailableError(
             f"The source model ({manifest.origin.model}) has classes of your own, and a bundle holds no code. "
@@ -80,7 +89,7 @@ def source_of(bundle: Bundle, model: Model | Source | None = None, weights: Path
         )
     path = bundle.file(manifest.origin.saved_as)
     try:
-        return wrap(_load(path))
+        return _load(path)
     except (pickle.PickleError, ImportError, KeyError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} cannot be read with this torchvision ({first_line(error)}). Name the model with --source."

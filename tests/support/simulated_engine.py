@@ -55,11 +55,15 @@ def run_plugin(plan, inputs):
 
 
 def runtime_class(driver, folder):
-    def context_for(graph, names):
+    def context_for(graph, model):
         shapes, addresses = {}, {}
+        names = {value.name for value in (*model.graph.input, *model.graph.output)}
+        types = {v.name: onnx.helper.tensor_dtype_to_np_dtype(v.type.tensor_type.elem_type) for v in model.graph.input}
+
+        def shape_of(name):
+            return graph.run({name: np.zeros(shape, types[name]) for name, shape in shapes.items()})[name].shape
 
         def run(shapes):
-            types = {"images": np.float32, "image_sizes": np.int32, "source_sizes": np.int32}
             values = graph.run({name: view(addresses[name], shape, types[name]) for name, shape in shapes.items()})
             for name in addresses.keys() - shapes.keys():
                 driver.check_range(driver.memory, addresses[name], values[name].nbytes)
@@ -74,6 +78,7 @@ def runtime_class(driver, folder):
         context = NonCallableMock(spec_set=trt.IExecutionContext, execute_async_v3=execute)
         context.set_input_shape = lambda name, shape: shapes.update({name: shape}) or True
         context.set_tensor_address = lambda name, address: addresses.update({name: address}) or True
+        context.get_tensor_shape = shape_of
         return context
 
     def runtime(logger):
@@ -83,11 +88,10 @@ def runtime_class(driver, folder):
                 logger.log(trt.ILogger.Severity.ERROR, "The engine is for another device.")
                 return None
             model = onnx.load(path.with_suffix(".onnx"))
-            names = {value.name for value in (*model.graph.input, *model.graph.output)}
             graph = PluginGraph(to_graph(model), run_plugin)
             engine = NonCallableMock(spec_set=trt.ICudaEngine, device_memory_size_v2=1024)
             engine.create_runtime_config.return_value = NonCallableMock(spec_set=trt.IRuntimeConfig)
-            engine.create_execution_context = lambda config: context_for(graph, names)
+            engine.create_execution_context = lambda config: context_for(graph, model)
             return engine
 
         return NonCallableMock(spec_set=REAL_RUNTIME, deserialize_cuda_engine=deserialize)

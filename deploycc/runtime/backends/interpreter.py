@@ -25,7 +25,7 @@ from deploycc.precision.fp16 import simulate_fp16
 from deploycc.runtime.backends.base import Arrays, HostBackend, model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
 from deploycc.runtime.images import Frame
-from deploycc.surgery.graph import to_graph, to_model
+from deploycc.surgery.graph import reads, to_graph, to_model
 from deploycc.surgery.markers import expose, named_tensors
 from deploycc.surgery.passes import lower_for_tensorrt
 from deploycc.surgery.plugins import plan_of
@@ -71,7 +71,7 @@ def _piece(graph: gs.Graph, nodes: list[gs.Node]) -> gs.Graph:
     inputs = {
         tensor.name: tensor
         for node in nodes
-        for tensor in node.inputs
+        for tensor in reads(node)
         if isinstance(tensor, gs.Variable) and tensor.name and tensor.name not in made
     }
     outputs = [t for t in made.values() if t.name in results or any(id(reader) not in members for reader in t.outputs)]

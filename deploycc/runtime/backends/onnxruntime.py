@@ -11,24 +11,30 @@ import onnxruntime
 
 from deploycc.bundle.calibration import INT8_CPU_MODEL, Calibration, read_calibration
 from deploycc.bundle.manifest import CPU_MODEL, MODEL, Precision
-from deploycc.bundle.store import Bundle
+from deploycc.bundle.store import AnyBundle, Bundle
 from deploycc.runtime.backends.base import Arrays, HostBackend
 
 if TYPE_CHECKING:
     import onnx
 
 
+def session_options(*, simulated: bool = False) -> onnxruntime.SessionOptions:
+    """With `simulated`, Q/DQ nodes run as written, and are not fused into the CPU's own INT8 kernels."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Errors still raise.
+    # Left to itself it counts the machine's cores, not those that this process may use.
+    if len(cores := os.sched_getaffinity(0)) < (os.cpu_count() or 0):
+        options.intra_op_num_threads = len(cores)
+    # Idle threads stop spinning when a run ends, and leave the cores to decoding and pasting.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(simulated)))
+    return options
+
+
 class Session:
     def __init__(self, model: Path | onnx.ModelProto, *, simulated: bool = False) -> None:
-        """With `simulated`, Q/DQ nodes run as written, and are not fused into the CPU's own INT8 kernels."""
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4  # Errors still raise.
-        # Left to itself it counts the machine's cores, not those that this process may use.
-        if len(cores := os.sched_getaffinity(0)) < (os.cpu_count() or 0):
-            options.intra_op_num_threads = len(cores)
-        # Idle threads stop spinning when a run ends, and leave the cores to decoding and pasting.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.disable_quant_qdq", str(int(simulated)))
+        options = session_options(simulated=simulated)
+        self.file = model if isinstance(model, Path) else None
         content = model if isinstance(model, Path) else model.SerializeToString()
         self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         self.inputs = [tensor.name for tensor in self._session.get_inputs()]
@@ -53,6 +59,22 @@ def _lowered_session(
     lower_for_cpu(graph, precision, calibration)
     names = {} if stages == "none" else expose(graph, tensors)
     return Session(to_model(graph), simulated=precision != "int8"), names
+
+
+def _model_file(bundle: AnyBundle, precision: Precision) -> Path:
+    return bundle.file(CPU_MODEL if precision == "fp32" and CPU_MODEL in bundle.manifest.files else MODEL)
+
+
+def open_session(bundle: AnyBundle, precision: Precision, trial: Calibration | None = None) -> Session:
+    """`trial` takes the place of the bundle's calibration."""
+    calibration = trial or read_calibration(bundle, precision)
+    if precision == "fp32":
+        return Session(_model_file(bundle, precision))
+    if precision == "int8" and not trial:
+        return Session(bundle.file(INT8_CPU_MODEL))
+    import onnx
+
+    return _lowered_session(onnx.load(bundle.file(MODEL)), precision, calibration, "none")[0]
 
 
 class StagedSession:
@@ -82,24 +104,14 @@ class OnnxRuntimeBackend(HostBackend):
         super().__init__(bundle.manifest.postprocess)
         self._bundle, self.precision = bundle, precision or "fp32"
         self._calibration = trial or read_calibration(bundle, self.precision)
-        if self.precision == "fp32":
-            self._session = Session(bundle.file(self._model_name()))
-        elif self.precision == "int8" and not trial:
-            self._session = Session(bundle.file(INT8_CPU_MODEL))
-        else:
-            self._session, _ = _lowered_session(self._model(), self.precision, self._calibration, "none")
-
-    def _model_name(self) -> str:
-        return CPU_MODEL if self.precision == "fp32" and CPU_MODEL in self._bundle.manifest.files else MODEL
-
-    def _model(self) -> onnx.ModelProto:
-        import onnx
-
-        return onnx.load(self._bundle.file(self._model_name()))
+        self._session = open_session(bundle, self.precision, trial)
+        self.model_file = self._session.file  # None for a graph that was made just now.
 
     @cached_property
     def _staged(self) -> StagedSession:
-        return StagedSession(self._model(), self.precision, self._calibration)
+        import onnx
+
+        return StagedSession(onnx.load(_model_file(self._bundle, self.precision)), self.precision, self._calibration)
 
     def run(self, inputs: Arrays, *, stages: bool = False) -> Arrays:
         return self._staged.trace(inputs) if stages else self._session.run(inputs)

@@ -1,0 +1,82 @@
+"""Compare a tensor bundle's outputs with its source model's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from deploycc import progress
+from deploycc.bundle.manifest import Precision
+from deploycc.errors import InputError
+from deploycc.record import Record
+from deploycc.tensors.compare import TOLERANCES, Difference, Tolerance, compare
+from deploycc.tensors.runner import Runner
+from deploycc.tensors.samples import Arrays, Sample, read_sample, seeded_samples
+from deploycc.tensors.source import TensorSource
+
+
+class TensorReport(Record):
+    verdict: Literal["match", "mismatch", "inconclusive"]  # The last if the source gave nothing but zeros.
+    backend: str
+    precision: Precision
+    device: str
+    tolerance: Tolerance
+    samples: tuple[str, ...]
+    seeded: bool  # Whether the inputs were made up, for want of samples.
+    outputs: dict[str, Difference]
+
+    @property
+    def matches(self) -> bool:
+        return self.verdict == "match"
+
+    def __str__(self) -> str:
+        ran = f"{self.backend} {self.precision} on {self.device}"
+        on = f"{len(self.samples)} samples"
+        if self.seeded:
+            on = f"seeded inputs, not real samples, at {', '.join(self.samples).replace(' shapes, the', ',')}"
+        if self.verdict == "inconclusive":
+            return f"Not verified: the source model and {ran} give nothing but zeros on {on}. Give other --samples."
+        lines = [f"{ran} {'matches' if self.matches else 'DOES NOT MATCH'} the source model on {on}."]
+        for name, each in self.outputs.items():
+            worst = each.fault or f"{each.sample_error:.1e} ({self.tolerance.sample_error:g} allowed)"
+            lines.append(
+                f"  {name}{' DIFFERS' * (not each.within(self.tolerance))}: error {each.error:.1e} "
+                f"({self.tolerance.error:g} allowed), largest difference {each.max_abs_error:.2g}; "
+                f"worst on {each.worst_sample}: {worst}"
+            )
+        return "\n".join(lines)
+
+
+def verify_runner(
+    runner: Runner, source: TensorSource, given: Mapping[str, Sample] | None, examples: Arrays | None = None
+) -> TensorReport:
+    """With no samples given, on seeded inputs, which take the values of any `examples`."""
+    if given is None and runner.precision.startswith("int8"):
+        raise InputError("INT8 holds only for inputs like those that it was calibrated on. Give --samples.")
+    manifest, tolerance = runner.bundle.manifest, TOLERANCES[runner.precision]
+    samples = given or seeded_samples(manifest.inputs, manifest.photos, examples)
+
+    def runs() -> Iterator[tuple[str, Arrays, Arrays]]:
+        for name, sample in progress.track(samples.items(), f"Verifying {runner}", len(samples)):
+            inputs = read_sample(sample, manifest)
+            expected, actual = source(inputs), runner.run(inputs)
+            if expected.keys() != actual.keys():
+                raise InputError(
+                    f"The source model returns {', '.join(expected)}, and the bundle {', '.join(actual)}. "
+                    "Name the model that the bundle was exported from."
+                )
+            yield name, expected, actual
+
+    outputs = compare(runs())
+    agree, informative = (
+        all(each.within(tolerance) for each in outputs.values()),
+        any(each.informative for each in outputs.values()),
+    )
+    return TensorReport(
+        verdict="mismatch" if not agree else "match" if informative else "inconclusive",
+        backend=runner.backend,
+        precision=runner.precision,
+        device=runner.device,
+        tolerance=tolerance,
+        samples=tuple(samples),
+        seeded=given is None,
+        outputs=outputs,
+    )
