@@ -8,6 +8,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.text import Text
 
+from deploycc.errors import printable
+
 T = TypeVar("T")
 
 # Markup is off so that file and class names stay text.
@@ -15,16 +17,16 @@ console = Console(stderr=True, quiet=True, markup=False, highlight=False, emoji=
 
 
 def note(text: str) -> None:
-    console.print(text)
+    console.print(printable(text))
 
 
 @contextmanager
 def step(title: str) -> Iterator[Callable[[str], None]]:
     """Show a running step and then its time. Yields a function that sets the detail shown beside it."""
-    start = time.perf_counter()
+    start, title = time.perf_counter(), printable(title)
     if console.is_terminal and not console.quiet:
         with console.status(Text(title)) as status:
-            yield lambda detail: status.update(Text(f"{title}: {detail}"))
+            yield lambda detail: status.update(Text(f"{title}: {printable(detail)}"))
         console.print(f"{title} ({time.perf_counter() - start:.1f} s)")
         return
 
@@ -34,7 +36,7 @@ def step(title: str) -> Iterator[Callable[[str], None]]:
         nonlocal shown
         if time.perf_counter() - shown > 5:  # A log gets a sign of life, not every update.
             shown = time.perf_counter()
-            console.print(f"  {detail}")
+            console.print(f"  {printable(detail)}")
 
     console.print(f"{title} ...")
     yield log

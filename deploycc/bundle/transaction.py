@@ -5,6 +5,7 @@ them. They are then moved into place, by this process or, if it is killed, by th
 Files that the manifest does not list belong to the user, and are left alone.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -14,7 +15,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from deploycc.bundle.manifest import MANIFEST
-from deploycc.errors import InputError
+from deploycc.errors import DeployccError, InputError
+from deploycc.files import MIB
 
 _STAGING = ".staging"
 _COMMITTED = ".committed"
@@ -25,7 +27,7 @@ def _listed_files(folder: Path) -> set[str] | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         return set(manifest["files"]) if {"format_version", "family"} <= manifest.keys() else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
 
 
@@ -73,6 +75,12 @@ def check_destination(path: Path) -> None:
         raise InputError(f"{path} exists and is not a bundle, so it is left alone. Choose a new or empty folder.")
 
 
+def _out_of_room(error: BaseException, folder: Path) -> bool:
+    """PyTorch, TensorRT and worker processes report a full disk in words of their own, so the disk is asked too."""
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return full or (folder.exists() and shutil.disk_usage(folder).free < MIB)
+
+
 @contextmanager
 def transaction(path: Path) -> Iterator[Path]:
     """Yields a folder for the new manifest and the files that change. The bundle is made if it is new."""
@@ -98,5 +106,9 @@ def transaction(path: Path) -> Iterator[Path]:
             _move_into_place(folder)
             if folder != path:
                 folder.rename(path)
+        except Exception as error:
+            if not isinstance(error, InputError) and _out_of_room(error, folder):
+                raise DeployccError(f"There is no room to write {path}. Free some, and run this again.") from error
+            raise
         finally:
             shutil.rmtree(staging if folder == path else folder, ignore_errors=True)

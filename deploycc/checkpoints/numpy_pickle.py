@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 _BUILDERS: dict[str, Any] = {
-    "multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    "multiarray._reconstruct": lambda *_: np.empty(0),  # Its state, which follows, has the shape and the data.
     "multiarray.scalar": np.float32().__reduce__()[0],
     "numeric._frombuffer": np.empty(0).__reduce_ex__(5)[0],
 }
@@ -18,7 +18,7 @@ _ALLOWED: dict[str, Any] = {
     "_codecs.encode": codecs.encode,  # How protocol 2 writes bytes.
     "collections.OrderedDict": OrderedDict,
     "numpy.dtype": np.dtype,
-    "numpy.ndarray": np.ndarray,
+    "numpy.ndarray": None,  # Only named, for `_reconstruct`. Called, it would allocate whatever a file asks for.
     **{f"numpy.{core}.{name}": builder for core in ("core", "_core") for name, builder in _BUILDERS.items()},
 }
 

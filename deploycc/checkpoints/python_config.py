@@ -6,11 +6,13 @@ variable that another kind of statement could change, becomes `Unknown`. That is
 
 import ast
 import operator
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from deploycc.checkpoints.settings import MAX_CONFIG_BYTES, check_extent
 from deploycc.errors import InputError
 from deploycc.files import read_text
 
@@ -22,7 +24,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
 }
 _MAX_DEPTH = 20  # Of inheritance.
-_MAX_ITEMS = 100_000  # In a list or string that `+` makes.
+_MAX_ITEMS = 20_000  # In a list or string that `+` makes.
 
 Config = dict[str, Any]
 
@@ -49,15 +51,23 @@ def merged(base: Config, changes: Config) -> Config:
 
 
 def read_config(path: Path, depth: int = 0) -> Config:
-    return parse_config(read_text(path, "config"), str(path), path.parent, depth)
+    return parse_config(read_text(path, "config", MAX_CONFIG_BYTES), str(path), path.parent, depth)
 
 
 def parse_config(text: str, name: str, folder: Path | None = None, depth: int = 0) -> Config:
     """`folder` is what the files in `_base_` are relative to."""
     try:
-        statements = ast.parse(text).body
+        with warnings.catch_warnings(action="ignore"):  # Of backslashes in Windows paths.
+            statements = ast.parse(text).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"The config {name} is not valid Python ({error}). Correct it.") from None
+    try:
+        return _carry_out(statements, name, folder, depth)
+    except RecursionError:
+        raise InputError(f"The config {name} is nested too deeply. Write out its values.") from None
+
+
+def _carry_out(statements: list[ast.stmt], name: str, folder: Path | None, depth: int) -> Config:
     own: Config = {}
     inherited: Config = {}
     for statement in statements:
@@ -71,16 +81,21 @@ def parse_config(text: str, name: str, folder: Path | None = None, depth: int = 
                 raise InputError(f"The config {name} inherits by importing. Give the whole config that training wrote.")
             case _ if not _assign_inside(statement, own):
                 _forget(statement, own)
+    check_extent([inherited, own], name)
     return merged(inherited, {key: value for key, value in own.items() if key != "_base_"})
 
 
 def _inherit(files: Any, name: str, folder: Path | None, depth: int) -> Config:
     files = files if isinstance(files, list | tuple) else [files]
-    if folder is None or depth > _MAX_DEPTH or not all(isinstance(f, str) and "::" not in f for f in files):
+    if folder is None or depth > _MAX_DEPTH or not all(isinstance(f, str) and _is_file_name(f) for f in files):
         raise InputError(
             f"The `_base_` of the config {name} cannot be followed. Give the whole config that training wrote."
         )
     return {key: value for file in files for key, value in read_config(folder / file, depth + 1).items()}
+
+
+def _is_file_name(text: str) -> bool:
+    return text.isprintable() and "::" not in text  # `mmdet::` names a file of an installed package.
 
 
 def _assign_inside(statement: ast.stmt, scope: Config) -> bool:

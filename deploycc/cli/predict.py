@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path, PurePath
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from deploycc.cli import options
-from deploycc.errors import InputError
+from deploycc.errors import InputError, SkippedImagesError, printable
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import Precision
@@ -68,9 +69,10 @@ def predict_files(
     panoptic: Path | None = None,
 ) -> None:
     """An image that cannot be used is named and skipped, and the command fails once the rest are done."""
-    from deploycc.files import replacing
+    from deploycc.bundle.manifest import MANIFEST
+    from deploycc.files import is_stream, replacing
     from deploycc.runtime.coco import results_file
-    from deploycc.runtime.images import OVERLAY_SUFFIX
+    from deploycc.runtime.images import OVERLAY_SUFFIX, SUFFIXES, contained
     from deploycc.runtime.overlay import draw_overlay
     from deploycc.runtime.panoptic import panoptic_file
 
@@ -79,7 +81,11 @@ def predict_files(
         raise InputError("--panoptic is for a panoptic model, and this one finds instances. Use --json.")
     if things is not None and json_file and json_file.suffix:  # /dev/stdout has nothing beside it.
         panoptic = panoptic or json_file.with_suffix(".panoptic.json")
-    click.echo(f"Predicting with {predictor}")
+    for file in filter(None, (json_file, panoptic)):  # As after `--json *.jpg`.
+        if file.suffix.lower() in SUFFIXES or file.resolve() == (predictor.bundle.folder / MANIFEST).resolve():
+            raise InputError(f"JSON would replace {file}, which is named as an input is. Choose another name.")
+    say = partial(click.echo, err=bool(json_file and is_stream(json_file)))  # A pipe gets the JSON alone.
+    say(f"Predicting with {predictor}")
     problems: list[InputError] = []
     with ExitStack() as stack:
         writers = [stack.enter_context(results_file(json_file, files))] if json_file else []
@@ -92,16 +98,15 @@ def predict_files(
             assert frame
             shown = Counter(predictor.classes[label] for label in found.labels[found.scores >= show_score])
             summary = ", ".join(f"{count} {label}" for label, count in shown.most_common()) or "none"
-            click.echo(f"{click.format_filename(name)}: {len(found)} detections; from {show_score} up: {summary}")
+            say(printable(f"{name}: {len(found)} detections; from {show_score} up: {summary}", keep=""))
             for add in writers:
                 add(name, found)
             if overlay:
-                inside = "/".join("_" if part in ("/", "..") else part for part in PurePath(name).parts)
-                with replacing(overlay / (inside + OVERLAY_SUFFIX)) as file:
+                with replacing(overlay / f"{contained(name)}{OVERLAY_SUFFIX}") as file:
                     draw_overlay(frame.pixels, found, predictor.classes, show_score).save(file, "PNG", compress_level=1)
         if len(problems) == len(files):  # Nothing to report, so earlier results stay as they are.
             raise InputError("\n".join(map(str, problems)))
     for written in filter(None, (json_file, panoptic, overlay)):
-        click.echo(f"Wrote {written}")
+        say(printable(f"Wrote {written}"))
     if problems:
-        raise InputError("\n".join([f"{len(problems)} of {len(files)} images were skipped.", *map(str, problems)]))
+        raise SkippedImagesError(problems, len(files))

@@ -1,48 +1,66 @@
 """Read COCO annotations, and line their images and categories up with the files and the model's labels."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
-from pydantic import BaseModel, ValidationError
+from pycocotools import mask as coco_mask
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, ValidationError
 
 from deploycc.errors import InputError, invalid_fields
-from deploycc.files import StrPath, read_text
+from deploycc.files import MIB, StrPath, read_text
+from deploycc.runtime.images import upright_size
+
+M = TypeVar("M", bound=BaseModel)
+
+_MAX_BYTES = 2048 * MIB  # LVIS's training set has half of this.
+# An id may be written as 1 in one list and as "1" in another.
+Id = Annotated[int | str, Field(union_mode="left_to_right")]
+_Coordinate = Annotated[float, Field(ge=-1e6, le=1e6)]  # pycocotools allocates by an outline's length.
 
 
 class CocoImage(BaseModel):
-    id: int | str
+    id: Id
     file_name: str
-    width: int
-    height: int
+    width: NonNegativeInt | None = None  # A tool that could not open the image leaves these empty.
+    height: NonNegativeInt | None = None
 
 
 class CocoCategory(BaseModel):
-    id: int | str
-    name: str
+    id: Id
+    name: str = Field(coerce_numbers_to_str=True)
+    sigmas: tuple[PositiveFloat, ...] = ()  # Of each keypoint, for OKS.
 
 
 class _Rle(BaseModel):
     size: tuple[int, int]
-    counts: str | list[int]
+    counts: str | list[NonNegativeInt]
 
 
 class _Annotation(BaseModel):
-    image_id: int | str
-    category_id: int | str
-    bbox: tuple[float, float, float, float]
-    segmentation: _Rle | list[list[float]] | None = None
-    area: float | None = None
-    iscrowd: bool = False
-    keypoints: list[float] | None = None
+    image_id: Id
+    category_id: Id
+    bbox: list[_Coordinate] | None = None
+    segmentation: _Rle | list[list[_Coordinate]] | list[_Coordinate] | None = None
+    area: float | None = Field(None, allow_inf_nan=False)
+    iscrowd: bool | None = False
+    keypoints: list[_Coordinate] | None = None
 
 
 class _File(BaseModel):
     images: list[CocoImage]
     categories: list[CocoCategory]
     annotations: list[_Annotation]
+
+
+class Pair(NamedTuple):
+    image: CocoImage
+    file: Path
+    size: tuple[int, int]  # Height and width, as annotated.
 
 
 @dataclass(frozen=True)
@@ -52,56 +70,120 @@ class Truth:
     path: Path
     size: tuple[int, int]
     objects: list[dict[str, Any]]
+    sigmas: tuple[float, ...] = ()
+
+
+def read_coco(path: StrPath, layout: type[M], kind: str) -> M:
+    try:
+        return layout.model_validate_json(read_text(path, "annotations file", _MAX_BYTES))
+    except ValidationError as error:
+        raise InputError(f"{path} is not a {kind} annotations file ({invalid_fields(error)}). Give one.") from None
 
 
 def read_annotations(
     path: StrPath, files: dict[str, Path], classes: Sequence[str], first_label: int = 1, *, partial: bool = False
 ) -> list[Truth]:
     """Every annotated image must be among `files`, unless `partial` allows leaving it out."""
-    try:
-        content = _File.model_validate_json(read_text(path, "annotations file"))
-    except ValidationError as error:
-        raise InputError(f"{path} is not a COCO annotations file ({invalid_fields(error)}). Give one.") from None
+    content = read_coco(path, _File, "COCO")
     used = {item.category_id for item in content.annotations}
-    labels, objects = pair_categories(content.categories, used, classes, first_label), defaultdict(list)
+    labels, items = pair_categories(content.categories, used, classes, first_label), defaultdict(list)
+    sigmas = {category.sigmas for category in content.categories if category.sigmas and category.id in used}
+    if len(sigmas) > 1:
+        raise InputError(f"The categories of {path} have different `sigmas`. Give them all the same.")
     for item in content.annotations:
-        objects[item.image_id].append(_record(item, labels[item.category_id]))
-    pairs = pair_images(path, content.images, [*objects], files, partial)
-    return [Truth(file, (image.height, image.width), objects[image.id]) for image, file in pairs]
+        items[item.image_id].append(item)
+    truths = []
+    for image, file, size in pair_images(path, content.images, [*items], files, partial):
+        try:
+            objects = [_record(item, labels[item.category_id], size) for item in items[image.id]]
+        except ValueError as error:
+            raise InputError(f"In {path}, an object of {image.file_name} {error}. Correct or remove it.") from None
+        truths.append(Truth(file, size, objects, max(sigmas, default=())))
+    return truths
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    """From the last. macOS writes an accent in a file name as a character of its own."""
+    return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/")).parts[::-1]
 
 
 def pair_images(
     path: StrPath, images: Sequence[CocoImage], used_ids: Iterable[int | str], files: dict[str, Path], partial: bool
-) -> list[tuple[CocoImage, Path]]:
-    """The file of each image that the annotations at `path` list."""
+) -> list[Pair]:
+    """The file of each image that the annotations at `path` list.
+
+    Tools write the paths of their own machines, so a name means the file whose path ends most like it.
+    """
     uses = Counter(image.id for image in images)
     if wrong := [key for key in (*used_ids, *uses) if uses[key] != 1]:
         raise InputError(f"{path} lists the image id {wrong[0]!r} {uses[wrong[0]]} times. List each image once.")
-    by_name = defaultdict(list)
+    exact, by_ending = {_parts(name): file for name, file in files.items()}, defaultdict(list)
     for file in files.values():
-        by_name[file.name].append(file)
-    pairs = []
-    for image in images:
-        name = PurePosixPath(image.file_name.replace("\\", "/"))
-        found = [files[str(name)]] if str(name) in files else by_name[name.name]
-        if len(found) > 1 or not (found or partial):
-            problem = "fits several of the images" if found else "is not among the images"
-            raise InputError(
-                f"{image.file_name}, which {path} annotates, {problem}. Give the folder that it is relative to."
-            )
-        pairs += [(image, file) for file in found]
-    if not pairs:
+        parts = _parts(str(file.absolute()))
+        for length in range(1, len(parts) + 1):
+            by_ending[parts[:length]].append(file)
+
+    def refuse(image: CocoImage, problem: str) -> InputError:
+        return InputError(
+            f"{image.file_name}, which {path} annotates, {problem}. Give the folder that it is relative to."
+        )
+
+    claims: dict[Path, list[tuple[int, int]]] = defaultdict(list)  # How many parts agree, and the image's position.
+    for at, image in enumerate(images):
+        spellings = _parts(image.file_name), _parts(unquote(image.file_name))  # Label Studio writes URLs.
+        ending = next((p[:n] for p in spellings for n in range(len(p), 0, -1) if p[:n] in by_ending), ())
+        found = [exact[ending]] if ending in exact and ending in spellings else by_ending.get(ending, [])
+        if len(found) > 1:
+            raise refuse(image, "fits several of the images")
+        for file in found:
+            claims[file].append((len(ending), at))
+    chosen: dict[int, Path] = {}
+    for file, rivals in claims.items():
+        (agreeing, at), *others = sorted(rivals, reverse=True)
+        if others and others[0][0] == agreeing:
+            raise refuse(images[at], f"is listed twice or has a namesake, and both would be {file}")
+        chosen[at] = file
+    if not partial and (absent := next((image for at, image in enumerate(images) if at not in chosen), None)):
+        raise refuse(absent, "is not among the images")
+    if not chosen:
         raise InputError(f"{path} annotates none of the images. Give the folder that it describes.")
-    return pairs
+    return [Pair(images[at], file, _size(images[at], file)) for at, file in sorted(chosen.items())]
 
 
-def _record(item: _Annotation, label: int) -> dict[str, Any]:
-    shape: Any = item.segmentation
-    # A polygon needs three points. The evaluator would take one of two points for a box, or fail.
-    shape = shape.model_dump() if isinstance(shape, _Rle) else [polygon for polygon in shape or () if len(polygon) >= 6]
-    record = {"category_id": label, "bbox": [*item.bbox], "iscrowd": int(item.iscrowd), "segmentation": shape}
-    record["area"] = item.bbox[2] * item.bbox[3] if item.area is None else item.area
-    if item.keypoints is not None:
+def _size(image: CocoImage, file: Path) -> tuple[int, int]:
+    return (image.height, image.width) if image.height and image.width else upright_size(file)
+
+
+def _shape(item: _Annotation, size: tuple[int, int]) -> Any:
+    """An RLE or a list of polygons, which may be empty. pycocotools would misread what is refused here."""
+    shape: Any = item.segmentation or []
+    if isinstance(shape, _Rle):
+        if shape.size != size:
+            raise ValueError("has a mask of {1} x {0} in an image of {3} x {2}".format(*shape.size, *size))
+        if isinstance(shape.counts, list) and sum(shape.counts) != size[0] * size[1]:
+            raise ValueError("has run lengths that do not add up to the image's pixels")
+        return shape.model_dump()
+    polygons = [shape] if shape and not isinstance(shape[0], list) else shape
+    if any(len(polygon) % 2 for polygon in polygons):
+        raise ValueError("has a polygon with an odd number of coordinates")
+    return [polygon for polygon in polygons if len(polygon) >= 6]  # One of two points would be taken for a box.
+
+
+def _record(item: _Annotation, label: int, size: tuple[int, int]) -> dict[str, Any]:
+    shape, box, area = _shape(item, size), item.bbox, item.area
+    if shape and not (box and area):
+        if isinstance(shape, list):
+            mask = coco_mask.merge(coco_mask.frPyObjects(shape, *size))
+        else:
+            mask = shape if isinstance(shape["counts"], str) else coco_mask.frPyObjects(shape, *size)
+        box, area = box or coco_mask.toBbox(mask).tolist(), area or float(coco_mask.area(mask))
+    if not box or len(box) != 4:
+        raise ValueError("has no `bbox` of four numbers")
+    x, y, width, height = box
+    box = [x + min(width, 0), y + min(height, 0), abs(width), abs(height)]  # It may be drawn from any corner.
+    record = {"category_id": label, "bbox": box, "iscrowd": int(bool(item.iscrowd)), "segmentation": shape}
+    record["area"] = abs(area or width * height)
+    if item.keypoints:
         record |= {"keypoints": item.keypoints, "num_keypoints": sum(seen > 0 for seen in item.keypoints[2::3])}
     return record
 
@@ -112,7 +194,7 @@ def pair_categories(
     """The model's label for each category that is in use."""
 
     def plain(name: str) -> str:
-        return " ".join(name.replace("_", " ").casefold().split())
+        return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
 
     used, named = set(used_ids), [*enumerate(classes)][first_label:]
     categories = [category for category in listed if category.id in used]

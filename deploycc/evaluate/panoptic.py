@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from deploycc.errors import InputError, first_line, invalid_fields
-from deploycc.evaluate.annotations import CocoCategory, CocoImage, pair_categories, pair_images
+from deploycc.errors import InputError, first_line
+from deploycc.evaluate.annotations import CocoCategory, CocoImage, Id, pair_categories, pair_images, read_coco
 from deploycc.evaluate.panoptic_quality import PanopticQuality, Segmentation
-from deploycc.files import StrPath, read_text
+from deploycc.files import StrPath
+from deploycc.runtime.images import open_picture
 from deploycc.runtime.panoptic import ids_of, png_folder
 
 __all__ = ["PanopticQuality", "PanopticTruth", "Segmentation", "read_panoptic"]
@@ -20,12 +21,12 @@ __all__ = ["PanopticQuality", "PanopticTruth", "Segmentation", "read_panoptic"]
 
 class _Segment(BaseModel):
     id: int = Field(ge=1, lt=1 << 24)
-    category_id: int | str
+    category_id: Id
     iscrowd: bool = False
 
 
 class _Annotation(BaseModel):
-    image_id: int | str
+    image_id: Id
     file_name: str
     segments_info: list[_Segment]
 
@@ -49,7 +50,7 @@ class PanopticTruth:
 
     def read(self) -> Segmentation:
         try:
-            with Image.open(self.png) as picture:
+            with open_picture(self.png) as picture:
                 if picture.size[::-1] != self.size:
                     raise InputError(
                         f"{self.png} is {picture.width} x {picture.height}, but its image is listed as "
@@ -75,24 +76,19 @@ def read_panoptic(
     path: StrPath, files: dict[str, Path], classes: Sequence[str], *, partial: bool = False
 ) -> list[PanopticTruth]:
     """`classes` is by label, from void. Every annotated image must be among `files`, unless `partial` is set."""
-    try:
-        content = _File.model_validate_json(read_text(path, "annotations file"))
-    except ValidationError as error:
-        raise InputError(
-            f"{path} is not a COCO panoptic annotations file ({invalid_fields(error)}). A panoptic model needs one."
-        ) from None
+    content = read_coco(path, _File, "COCO panoptic")
     annotations = {item.image_id: item for item in content.annotations}
     pairs = pair_images(path, content.images, annotations, files, partial)
     uses = Counter(item.image_id for item in content.annotations)
-    for image, _ in pairs:
+    for image, _, _ in pairs:
         if uses[image.id] != 1:
             raise InputError(f"{path} has {uses[image.id]} annotations of {image.file_name}. Give each image one.")
     used = {segment.category_id for item in content.annotations for segment in item.segments_info}
     labels = pair_categories(content.categories, used, classes)
-    folder = _find_pngs(Path(path), {annotations[image.id].file_name: file for image, file in pairs})
+    folder = _find_pngs(Path(path), {annotations[image.id].file_name: file for image, file, _ in pairs})
 
     truths = []
-    for image, file in pairs:
+    for image, file, size in pairs:
         item = annotations[image.id]
         ids = tuple(segment.id for segment in item.segments_info)
         if len(set(ids)) < len(ids):
@@ -100,7 +96,7 @@ def read_panoptic(
         truths.append(
             PanopticTruth(
                 path=file,
-                size=(image.height, image.width),
+                size=size,
                 png=folder / item.file_name,
                 ids=ids,
                 labels=tuple(labels[segment.category_id] for segment in item.segments_info),

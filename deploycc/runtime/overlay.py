@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from deploycc.errors import printable
 from deploycc.runtime.detections import Detections
 
 
@@ -27,10 +28,15 @@ def draw_overlay(pixels: NDArray[np.uint8], found: Detections, classes: Sequence
             picture.paste(_colour(at), (int(found.windows[at, 0]) - 2, int(found.windows[at, 1]) - 2), opacity)
     for at in shown:
         x1, y1, x2, y2 = found.boxes[at].tolist()
-        text = f"{classes[found.labels[at]]} {found.scores[at]:.2f}"
+        text = f"{printable(classes[found.labels[at]], keep='')} {found.scores[at]:.2f}"
         _, _, width, height = draw.textbbox((0, 0), text, font)
         x, y = max(0, min(x1, picture.width - width - 4)), max(0, y1 - height - 2)
         draw.rectangle((x1, y1, x2, y2), outline=_colour(at))
         draw.rectangle((x, y, x + width + 4, y + height + 2), fill=_colour(at))
         draw.text((x + 2, y), text, fill="black", font=font)
+    if found.keypoints is not None:  # Last, so that no caption hides one.
+        radius = max(2, max(picture.size) // 250)
+        for at in shown:
+            for x, y, _ in found.keypoints[at].tolist():
+                draw.circle((x, y), radius, fill=_colour(at), outline="black")
     return picture

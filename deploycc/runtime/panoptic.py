@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from deploycc.errors import InputError
 from deploycc.files import StrPath, replacing
 from deploycc.runtime.coco import image_ids
 from deploycc.runtime.detections import Detections
+from deploycc.runtime.images import contained
 
 _SHIFTS = np.array([0, 8, 16], np.uint32)  # An id is red + 256 green + 65536 blue, and 0 is void.
 
@@ -32,7 +33,7 @@ def png_folder(path: StrPath) -> Path:
 
 def _png_names(names: Collection[str]) -> dict[str, str]:
     """A name loses its suffix, as in COCO, unless that would make two alike. None leads out of the folder."""
-    paths = {name: PurePath(*("_" if part in ("/", "..") else part for part in PurePath(name).parts)) for name in names}
+    paths = {name: contained(name) for name in names}
     uses = Counter(path.with_suffix("") for path in paths.values())
     unique = max(uses.values(), default=1) == 1
     return {name: f"{(path.with_suffix('') if unique else path).as_posix()}.png" for name, path in paths.items()}

@@ -1,5 +1,6 @@
 import argparse
 import pathlib
+import pickle
 
 import pytest
 import torch
@@ -57,13 +58,15 @@ def test_a_checkpoints_code_never_runs(tmp_path):
         def __reduce__(self):
             return pathlib.Path.touch, (tmp_path / "ran",)
 
-    for content in ({"model": STATE, "extra": Touches()}, torch.nn.Linear(1, 1)):
+    torch.testing.assert_close(read_state(saved({"model": STATE, "extra": Touches()}, tmp_path)), STATE)
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"model": Touches()}))
+    for path in (tmp_path / "plain.pkl", saved(torch.nn.Linear(1, 1), tmp_path)):
         with pytest.raises(InputError, match=r"could run code.*state_dict"):
-            read_state(saved(content, tmp_path))
+            read_state(path)
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:200], lambda data: b"<html>404</html>"])
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:200], lambda data: b"404: Not Found"])
 def test_a_damaged_checkpoint_is_named(damage, tmp_path):
     path = saved(STATE, tmp_path)
     path.write_bytes(damage(path.read_bytes()))

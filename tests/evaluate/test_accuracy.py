@@ -37,8 +37,8 @@ def detection(x, confidence=0.9):
     return {"category_id": 1, "score": confidence, "bbox": [x, 10, 20, 20], "segmentation": mask}
 
 
-def aps(truths, *found):
-    return {kind: round(values["AP"], 3) for kind, values in score(truths, found).items()}
+def aps(truths, *found, kinds=("bbox", "segm")):
+    return {kind: round(values["AP"], 3) for kind, values in score(truths, found, kinds).items()}
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,9 @@ def test_boxes_alone_and_keypoints(read):
     assert aps(read([{}]), [detection(10)], []) == {"bbox": 100}
     points = [value for at in range(17) for value in (10 + at, 20, 2)]
     truths = read([{"keypoints": points}])
-    assert aps(truths, [detection(10) | {"keypoints": points}], [])["keypoints"] == 100
-    assert aps(truths, [detection(10) | {"keypoints": [value + 30 for value in points]}], [])["keypoints"] == 0
+    for shift, expected in ((0, 100), (30, 0)):
+        found = [detection(10) | {"keypoints": [value + shift for value in points]}]
+        assert aps(truths, found, [], kinds=["keypoints"]) == {"keypoints": expected}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,11 @@
+import shutil
+
+import pytest
+
+from tests.cli.test_commands import run  # noqa: F401
+from tests.support.kept import BUNDLE
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return shutil.copytree(BUNDLE, tmp_path / "bundle")
