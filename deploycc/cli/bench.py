@@ -3,69 +3,62 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from deploycc import builtin
+from deploycc.benchmark import BASELINES
 from deploycc.cli import options
-
-if TYPE_CHECKING:
-    from deploycc.bundle.manifest import Precision
-    from deploycc.evaluate.bench import Report
+from deploycc.errors import DeployccError
 
 
-@click.command(short_help="Time eager PyTorch beside each backend that can run.")
+@click.command(short_help="Time the source model at its best beside each backend.")
 @options.bundle
-@click.option("--images", type=options.PATH, metavar="DIR", help="The first 8 are used.  [default: built-in pictures]")
+@options.samples("Photos, of which the first 8 are used.  [default: built-in pictures]")
 @click.option(
-    "--seconds", type=click.FloatRange(min=0), default=5, show_default=True, help="The least time to measure."
+    "--baseline",
+    "baselines",
+    type=click.Choice(BASELINES),
+    multiple=True,
+    callback=lambda _context, _option, names: names or None,
+    help="Repeat for more. Eager always runs. Those that compile take minutes.  [default: all, with one of the two compile rows]",
 )
+@click.option(
+    "--batch",
+    "batches",
+    type=click.IntRange(min=1),
+    multiple=True,
+    metavar="N",
+    help="A batch size for throughput; repeat for more.  [default: 1, 2, 4 and 8, within the bundle's limit]",
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, 86400), default=5, show_default=True, help="The least time to measure."
+)
+@click.option("--quick", is_flag=True, help="Leave out engine-only times, throughput, memory and stages.")
 @options.json_file
+@click.option("--html", type=click.Path(path_type=Path, dir_okay=False), help="Write a page with charts to this file.")
 @options.run
 @options.source
 def bench(
-    bundle: Path,
-    images: Path | None,
-    seconds: float,
-    json_file: Path | None,
-    backend: str | None,
-    precision: Precision | None,
-    source: str | None,
-    weights: Path | None,
+    bundle: Path, json_file: Path | None, html: Path | None, source: str | None, weights: Path | None, **choices: Any
 ) -> None:
-    """Time eager PyTorch beside each backend that can run, from decoded pixels to full-size masks."""
-    from deploycc.bundle.store import Bundle
+    """Time the source model at its best beside each backend and precision, from decoded pixels to full-size masks.
 
-    opened = Bundle.open(bundle)
-    from deploycc.evaluate.bench import bench
-    from deploycc.sources.saved import source_of
+    Each row is checked against the source model first. The exit status is 1 if one of the bundle's does not match.
+    """
+    from deploycc.bundle.store import open_bundle
 
-    model = source_of(opened, source, weights)
-    report = bench(opened, model, images or builtin.IMAGES, backend=backend, precision=precision, seconds=seconds)
-    show_timings(report)
+    opened = open_bundle(bundle)  # Before the seconds that importing PyTorch takes.
+    from deploycc.benchmark.page import page
+    from deploycc.benchmark.run import bench
+    from deploycc.benchmark.table import show
+    from deploycc.files import replacing
+
+    report = bench(opened, options.open_source(bundle, source, weights), **choices)
+    show(report)
     options.save_report(report, json_file)
-
-
-def show_timings(report: Report) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    numbers = (Column(title, justify="right") for title in ("p50 ms", "p99 ms", "speed-up"))
-    table = Table("backend", "precision", "device", *numbers, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in report.rows:
-        table.add_row(
-            row.backend,
-            row.precision,
-            row.device,
-            f"{row.p50_ms:.1f}",
-            f"{row.p99_ms:.1f}",
-            f"{row.speedup:.2f}x",
-        )
-    click.echo(f"Pixels to masks, one image a call, on {report.hardware['cores']} cores of {report.hardware['cpu']}:")
-    Console(markup=False, highlight=False).print(table)
-    for loss in report.int8_losses():
-        click.echo(loss)
-    for skipped in report.skipped:
-        click.echo(f"{skipped.backend} was not timed. {skipped.reason}")
+    if html:
+        with replacing(html) as file:
+            file.write(page(report).encode(errors="replace"))
+    if failed := [f"{row.backend} {row.precision or ''}".strip() for row in report.skipped if row.failed]:
+        raise DeployccError(f"These rows do not match the source model: {', '.join(failed)}.")
