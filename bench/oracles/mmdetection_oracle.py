@@ -86,11 +86,11 @@ def _seed(model: Any, detect: Callable[[Any], object], bgr: Any, threshold: floa
     return {"shapes": shapes, "class_bias": class_bias}
 
 
-def _packed(found: dict[str, Any]) -> dict[str, Any]:
+def packed(found: dict[str, Any]) -> dict[str, Any]:
     return found | ({"masks": np.packbits(found["masks"], axis=2)} if "masks" in found else {})
 
 
-def _inference_settings(config: Any) -> dict[str, Any]:
+def inference_settings(config: Any) -> dict[str, Any]:
     if "data" in config:
         return {"model": config.model, "test_cfg": config.test_cfg, "data": {"test": config.data.test}}
     return {"model": config.model, "test_pipeline": config.test_dataloader.dataset.pipeline}
@@ -106,8 +106,8 @@ def record(name: str, folder: Path, checkout: Path, photos: list[Path]) -> None:
     pictures = [np.ascontiguousarray(picture[..., ::-1]) for picture in pictures]
     seed = _seed(model, detect, pictures[0], (config.model.get("test_cfg") or config.test_cfg).score_thr)
     if not photos:
-        about = json.dumps({"config": _inference_settings(config), **seed}).encode()
-        np.savez_compressed(folder / f"{name}.npz", about=about, **_packed(detect(pictures[0])))
+        about = json.dumps({"config": inference_settings(config), **seed}).encode()
+        np.savez_compressed(folder / f"{name}.npz", about=about, **packed(detect(pictures[0])))
         return
     (folder / name).mkdir(exist_ok=True)
     hub = MessageHub.get_instance(name)
@@ -118,7 +118,7 @@ def record(name: str, folder: Path, checkout: Path, photos: list[Path]) -> None:
     for path, picture in zip(photos, pictures, strict=True):
         start = time.perf_counter()
         found = detect(picture)
-        np.savez_compressed(folder / name / f"{path.stem}.npz", **_packed(found))
+        np.savez_compressed(folder / name / f"{path.stem}.npz", **packed(found))
         print(name, path.name, len(found["scores"]), f"detections in {time.perf_counter() - start:.1f} s", flush=True)
 
 

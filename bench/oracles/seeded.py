@@ -1,7 +1,8 @@
-"""Weights for an MMDetection model from a seed and their names alone, so that any environment can make the same."""
+"""Weights for a model from a seed and their names alone, so that any environment can make the same."""
 
 import zlib
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ _OUTPUTS = {
     "polar_reg": (0.5, 3.5),
     "polar_mask": (0.3, 3.5),
 }
+_RESIDUAL = ("bn3.weight", "gn3.weight", "conv3.norm.weight")
 CLASS_BIASES = ("conv_cls.bias", "polar_cls.bias")
 
 
@@ -28,14 +30,23 @@ def _weight(name: str, shape: Sequence[int]) -> NDArray[np.float32]:
         values = random.standard_normal(shape, np.float32) * np.float32(np.prod(shape[1:]) ** -0.5)
         # Without their mean over channels, filters respond to the picture and not to ReLU's constant part.
         return (values - values.mean(1, keepdims=True) * (shape[1] > 3)) * np.float32(output[0] if output else 1.5)
+    if len(shape) == 2:
+        values = random.standard_normal(shape, np.float32) * np.float32(1.5 * shape[1] ** -0.5)
+        return values - values.mean(1, keepdims=True)
     if name.endswith(("weight", "running_var", "scale")):
-        return np.asarray(random.uniform(0.8, 1.2, shape) * (0.3 if "bn3.weight" in name else 1), np.float32)
+        return np.asarray(random.uniform(0.8, 1.2, shape) * (0.3 if name.endswith(_RESIDUAL) else 1), np.float32)
     return np.asarray(random.normal(0, 0.01 if output else 0.1, shape) + (output[1] if output else 0), np.float32)
 
 
-def seeded_state(shapes: Mapping[str, Sequence[int]], class_bias: float = 0) -> dict[str, NDArray[np.float32]]:
-    """`class_bias` sets how many candidates there are."""
-    return {
+def seeded_state(
+    shapes: Mapping[str, Sequence[int]], class_bias: float = 0, layers: Mapping[str, Any] | None = None
+) -> dict[str, NDArray[np.float32]]:
+    """`class_bias` sets how many candidates there are. `layers` give some a gain for their weights, and a bias."""
+    state = {
         name: np.asarray(_weight(name, shape) + np.float32(class_bias * name.endswith(CLASS_BIASES)))
         for name, shape in shapes.items()
     }
+    for name, (gain, bias) in (layers or {}).items():
+        state[f"{name}.weight"] *= np.float32(gain)
+        state.update({f"{name}.bias": np.array(bias, np.float32)} if bias else {})
+    return state

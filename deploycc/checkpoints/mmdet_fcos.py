@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from deploycc.checkpoints import mmdet
-from deploycc.checkpoints.mmdet_config import Section, class_names, find_config, published_pipeline
+from deploycc.checkpoints import mmdet, weights
+from deploycc.checkpoints.mmdet_config import MmSection, class_names, find_config, published_pipeline
 from deploycc.checkpoints.mmdet_input import read_input
 from deploycc.checkpoints.python_config import Config
 from deploycc.checkpoints.read import Checkpoint, State
+from deploycc.checkpoints.section import Section
 from deploycc.errors import InputError
 from deploycc.models.fcos import Fcos, FcosSettings
 from deploycc.models.point_decoding import PointDecoding
@@ -46,16 +47,14 @@ def _published(state: State, polar: bool) -> Config:
 
 
 def _decoding(model: Section, head: Section, polar: bool) -> PointDecoding:
-    with model.section("test_cfg") as test, test.section("nms") as nms:
-        nms.require("type", "nms")
-        nms.require("class_agnostic", False)
+    with model.section("test_cfg") as test:
         test.require("min_bbox_size", 0)
         return PointDecoding(
             style="legacy" if polar else "mmdetection",
             strides=head.get("strides", default=[4, 8, 16, 32, 64]),
             top_k=test.get("nms_pre"),
             score_threshold=test.get("score_thr"),
-            iou_threshold=nms.get("iou_thr", "iou_threshold"),
+            iou_threshold=mmdet.read_nms(test),
             max_detections=test.get("max_per_img"),
             centerness_bonus=_CENTERNESS_BONUS * polar,
             polygon_bounds=polar and head.get("mask_nms", default=False),
@@ -68,10 +67,10 @@ def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
             f"{checkpoint.path} is FCOS from MMDetection 1, which is not supported. Upgrade it to version 2 or later."
         )
     state, polar = mmdet.renamed(checkpoint, "P3-P7", _NAMES), "bbox_head.polar_mask.weight" in checkpoint.state
-    with mmdet.reading(checkpoint, "PolarMask" if polar else "FCOS"):
+    with weights.reading(checkpoint, "PolarMask" if polar else "FCOS"):
         classes = len(state["head.conv_cls.weight"])
         config = find_config(checkpoint, config_path, _published(state, polar))
-        with Section("model", config["model"]) as model:
+        with MmSection("model", config["model"]) as model:
             model.require("type", "PolarMask" if polar else "FCOS")
             given, trunk = read_input(config, model), mmdet.read_trunk(model, state, "P3-P7")
             with model.section("bbox_head") as head:
@@ -108,4 +107,4 @@ def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
             centerness_tower="box" if on_box else "class",
             decoding=decoding,
         )
-        return mmdet.load(Fcos(settings), state, checkpoint, bgr=given.bgr)
+        return weights.load(Fcos(settings), state, checkpoint, bgr=given.bgr)

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from deploycc.bundle.manifest import Preprocess
-from deploycc.checkpoints.mmdet_config import Section
+from deploycc.checkpoints.mmdet_config import MmSection
 from deploycc.checkpoints.python_config import Config
+from deploycc.checkpoints.section import Section
 from deploycc.errors import InputError
 
 # Steps that leave a test image as it is. RandomFlip obeys MultiScaleFlipAug's `flip`.
@@ -32,7 +33,7 @@ def read_input(config: Config, model: Section) -> Input:
         raise InputError(
             "The config has no test_dataloader, data.test or test_pipeline to give the image size. Add one."
         )
-    test = Section("test dataset", config["test"])
+    test = MmSection("test dataset", config["test"])
     if scale := test.get("img_scale", default=None):  # Before pipelines, as in PolarMask's repository.
         test.require("flip_ratio", 0)
         found |= {"scale": scale, "keep_ratio": test.get("resize_keep_ratio", default=True)}
@@ -50,10 +51,10 @@ def _normalize(step: Section, found: dict[str, Any]) -> None:
 
 def _follow(pipeline: Any, found: dict[str, Any]) -> None:
     for content in pipeline:
-        kind = str(Section("test pipeline", content).get("type")).removeprefix("mmdet.")
+        kind = str(MmSection("test pipeline", content).get("type")).removeprefix("mmdet.")
         if kind in _INERT:
             continue
-        with Section(f"test pipeline's {kind}", content) as step:
+        with MmSection(f"test pipeline's {kind}", content) as step:
             step.ignore("type")
             if kind in ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam"):
                 step.ignore("backend_args", "file_client_args", "imdecode_backend")

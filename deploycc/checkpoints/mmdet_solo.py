@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from deploycc.checkpoints import mmdet
-from deploycc.checkpoints.mmdet_config import Section, class_names, find_config, published_pipeline
+from deploycc.checkpoints import mmdet, weights
+from deploycc.checkpoints.mmdet_config import MmSection, class_names, find_config, published_pipeline
 from deploycc.checkpoints.mmdet_input import read_input
 from deploycc.checkpoints.python_config import Config
 from deploycc.checkpoints.read import Checkpoint, State
+from deploycc.checkpoints.section import Section
 from deploycc.errors import InputError
 from deploycc.models.solo import MASK_STRIDE, Solo, SoloSettings
 from deploycc.ops.mask_nms import MaskSelection
@@ -94,13 +95,13 @@ def _check_mask_feature(owner: Section, key: str, groups: int) -> None:
 
 def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
     state = mmdet.renamed(checkpoint, "P2-P6", _NAMES)
-    with mmdet.reading(checkpoint, "SOLO"):
+    with weights.reading(checkpoint, "SOLO"):
         variant, classes = _variant(state), len(state["head.conv_cls.weight"])
         original = not any(name.startswith("mask_head.") for name in checkpoint.state)
         config = find_config(
             checkpoint, config_path, _published(state, variant, "bbox_head" if original else "mask_head")
         )
-        with Section("model", config["model"]) as model:
+        with MmSection("model", config["model"]) as model:
             model.require("type", "SOLO", "SOLOv2")
             given, trunk = read_input(config, model), mmdet.read_trunk(model, state, "P2-P6")
             head_key = "mask_head" if model.get("mask_head", default=None) else "bbox_head"
@@ -144,4 +145,4 @@ def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
             selection=selection,
             **sizes,
         )
-        return mmdet.load(Solo(settings), state, checkpoint, bgr=given.bgr)
+        return weights.load(Solo(settings), state, checkpoint, bgr=given.bgr)

@@ -1,4 +1,4 @@
-"""Read a ResNet-FPN's shape from weights that have torchvision's names."""
+"""Read a ResNet's shape from weights that have torchvision's names."""
 
 from typing import Any
 
@@ -13,7 +13,9 @@ def trunk_of(state: State, **settings: Any) -> Trunk:
     last = "conv3" if bottleneck else "conv2"
     widths = [len(state[f"{stage}.0.{last}.weight"]) // (4 if bottleneck else 1) for stage in stages]
     inner, per_group = state[f"{stages[0]}.0.conv2.weight"].shape[:2]
-    output = state.get("backbone.fpn.layer_blocks.0.weight")  # Its name before torchvision 0.13.
+    if settings.get("levels") not in ("C4", "DC5"):
+        output = state.get("backbone.fpn.layer_blocks.0.weight")  # Its name before torchvision 0.13.
+        settings["channels"] = len(state["backbone.fpn.layer_blocks.0.0.weight"] if output is None else output)
     return Trunk(
         stem=len(state["backbone.body.conv1.weight"]),
         widths=widths,
@@ -21,6 +23,5 @@ def trunk_of(state: State, **settings: Any) -> Trunk:
         bottleneck=bottleneck,
         groups=inner // per_group,
         group_width=64 * per_group // widths[0],
-        channels=len(state["backbone.fpn.layer_blocks.0.0.weight"] if output is None else output),
         **settings,
     )

@@ -1,12 +1,15 @@
-"""Build the torchvision Mask R-CNN, v1 or v2, that a state dict belongs to."""
+"""Build the torchvision Faster, Mask or Keypoint R-CNN, v1 or v2, that a state dict belongs to."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import nn
-from torchvision.models.detection import MaskRCNN, MaskRCNN_ResNet50_FPN_Weights
+from torchvision.models import get_model_weights
+from torchvision.models.detection import FasterRCNN, KeypointRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops import FrozenBatchNorm2d
@@ -44,15 +47,12 @@ def recognises(state: State) -> bool:
     return "rpn.head.cls_logits.weight" in state and "roi_heads.box_predictor.cls_score.weight" in state
 
 
-def build(state: State, settings: dict[str, object], path: Path) -> MaskRCNN:
-    if not any(name.startswith("roi_heads.mask_predictor.") for name in state):
-        kind = "Keypoint" if any("keypoint" in name for name in state) else "Faster"
-        raise InputError(f"{path} is a {kind} R-CNN, which is not supported. Give a Mask R-CNN checkpoint.")
+def build(state: State, settings: dict[str, object], path: Path) -> nn.Module:
     config = validated(Config, {"norm_eps": 0.0, **settings} if _is_coco_v1(path) else settings)
     try:
         model = _architecture(state, config)
     except KeyError as error:
-        raise InputError(f"{path} is not a ResNet-FPN Mask R-CNN: it has no {error}. {FACTORY_CURE}") from None
+        raise InputError(f"{path} is not a ResNet-FPN R-CNN: it has no {error}. {FACTORY_CURE}") from None
     load_state(model, state, path)
     progress.note(
         "A checkpoint holds no settings. Unless an option or --config gives them, torchvision's defaults apply."
@@ -63,15 +63,17 @@ def build(state: State, settings: dict[str, object], path: Path) -> MaskRCNN:
 
 
 def _is_coco_v1(path: Path) -> bool:
-    """torchvision runs this one file with eps 0. The name that it is published under ends in its hash."""
-    return sha256(path).startswith(Path(MaskRCNN_ResNet50_FPN_Weights.COCO_V1.url).stem.rpartition("-")[2])
+    """torchvision runs these three files with eps 0. The names that they are published under end in their hashes."""
+    urls = (get_model_weights(f"{kind}rcnn_resnet50_fpn")["COCO_V1"].url for kind in ("mask", "faster", "keypoint"))
+    return sha256(path).startswith(tuple(Path(url).stem.rpartition("-")[2] for url in urls))
 
 
-def _architecture(state: State, config: Config) -> MaskRCNN:
+def _architecture(state: State, config: Config) -> FasterRCNN:
     v2 = "backbone.fpn.inner_blocks.0.1.running_mean" in state
     norm = nn.BatchNorm2d if v2 else None
-    backbone = trunk_of(state, norm_eps=config.norm_eps).build(norm or FrozenBatchNorm2d, norm)
-    channels = backbone.out_channels
+    trunk = trunk_of(state, norm_eps=config.norm_eps)
+    backbone = trunk.build(norm or FrozenBatchNorm2d, norm)
+    channels = trunk.channels
 
     anchors = AnchorGenerator(config.anchor_sizes, (config.aspect_ratios,) * len(config.anchor_sizes))
     per_cell = len(state["rpn.head.cls_logits.weight"])
@@ -81,8 +83,14 @@ def _architecture(state: State, config: Config) -> MaskRCNN:
             f"{anchors.num_anchors_per_location()}. Set anchor_sizes and aspect_ratios with --config."
         )
     classes, hidden = state["roi_heads.box_predictor.cls_score.weight"].shape
-    mask_hidden = state["roi_heads.mask_predictor.conv5_mask.weight"].shape[1]
-    return MaskRCNN(
+    kind: Any = FasterRCNN
+    heads: dict[str, nn.Module] = {}
+    if (upsample := state.get("roi_heads.mask_predictor.conv5_mask.weight")) is not None:
+        kind, heads["mask_predictor"] = MaskRCNN, MaskRCNNPredictor(256, upsample.shape[1], classes)
+        heads["mask_head"] = MaskRCNNHeads(channels, [256] * 4, 1, norm_layer=norm)
+    elif (upsample := state.get("roi_heads.keypoint_predictor.kps_score_lowres.weight")) is not None:
+        kind, heads["keypoint_predictor"] = KeypointRCNN, KeypointRCNNPredictor(*upsample.shape[:2])
+    return kind(
         backbone,
         rpn_anchor_generator=anchors,
         rpn_head=RPNHead(channels, per_cell, conv_depth=2 if v2 else 1),
@@ -90,7 +98,6 @@ def _architecture(state: State, config: Config) -> MaskRCNN:
         if v2
         else TwoMLPHead(channels * 7 * 7, hidden),
         box_predictor=FastRCNNPredictor(hidden, classes),
-        mask_head=MaskRCNNHeads(channels, [256] * 4, 1, norm_layer=norm),
-        mask_predictor=MaskRCNNPredictor(256, mask_hidden, classes),
+        **heads,
         **config.model_dump(exclude={"norm_eps", "anchor_sizes", "aspect_ratios"}),
     )

@@ -1,10 +1,8 @@
 """Read torchvision's R-CNN parts into ops and exportable layers."""
 
 import copy
-import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.rpn import RPNHead
@@ -12,7 +10,7 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from deploycc.errors import InputError
 from deploycc.models.normalize import Normalize
-from deploycc.models.rcnn import RoiBranch
+from deploycc.models.rcnn import RoiBranch, level_areas
 from deploycc.ops import BoxCoding, Proposals, PyramidRoiAlign
 
 
@@ -96,9 +94,9 @@ def proposals(rpn: Any) -> Proposals:
 def roi_branch(pool: MultiScaleRoIAlign, feature_names: list[str], *head: nn.Module) -> RoiBranch:
     """`pool` must have run once, which is when it works out its scales."""
     levels = [name for name in feature_names if name in pool.featmap_names]
-    areas = [0.0]
-    while len(levels) > 1 and (area := _least_area(pool.map_levels, len(areas))) < math.inf:
-        areas.append(area)
+    areas: tuple[float, ...] = (0.0,)
+    if len(levels) > 1:
+        areas = level_areas(lambda area: pool.map_levels([torch.tensor([[0, 0, area, 1]])]))
     if len(areas) > len(levels):
         raise InputError(
             f"RoI pooling has the scales {pool.scales}, which skip a level, so torchvision pools zeros for "
@@ -107,23 +105,7 @@ def roi_branch(pool: MultiScaleRoIAlign, feature_names: list[str], *head: nn.Mod
     op = PyramidRoiAlign(
         size=pool.output_size,
         scales=pool.scales[: len(areas)],
-        level_areas=tuple(areas),
+        level_areas=areas,
         samples=max(pool.sampling_ratio, 0),
     )
     return RoiBranch(levels[: len(areas)], op, exportable(nn.Sequential(*head)))
-
-
-def _least_area(mapper: Any, level: int) -> float:
-    """The least FP32 area that the module's own mapper sends to `level` or above, by bisecting its bits."""
-
-    def area(bits: int) -> float:
-        return float(np.int32(bits).view(np.float32))
-
-    low, high = 0, 0x7F800000  # 0 and infinity.
-    while high - low > 1:
-        middle = (low + high) // 2
-        if mapper([torch.tensor([[0.0, 0.0, area(middle), 1.0]])]) >= level:
-            high = middle
-        else:
-            low = middle
-    return area(high)

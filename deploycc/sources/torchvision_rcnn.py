@@ -1,4 +1,4 @@
-"""torchvision's Mask R-CNN, on any backbone. Every setting is read from the module."""
+"""torchvision's Faster, Mask and Keypoint R-CNN, on any backbone. Every setting is read from the module."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,12 +20,14 @@ from deploycc.checkpoints import torchvision_rcnn
 from deploycc.checkpoints.read import Checkpoint
 from deploycc.checkpoints.settings import read_settings
 from deploycc.errors import InputError, first_line
-from deploycc.models.rcnn import MaskRcnn
+from deploycc.forms.base import Placed
+from deploycc.models.rcnn import Rcnn
 from deploycc.models.trunk import named_maps
 from deploycc.ops import BoxNms
 from deploycc.ops.suppression import TORCHVISION_SHIFT_LIMIT
 from deploycc.runtime.detections import Detections
 from deploycc.sources import torchvision_layers as layers
+from deploycc.sources.rcnn import STAGE_TITLES
 from deploycc.sources.torchvision import TorchvisionSource
 
 _REPLACED_PARTS = {
@@ -35,37 +37,41 @@ _REPLACED_PARTS = {
     "rpn.anchor_generator": AnchorGenerator,
     "roi_heads": RoIHeads,
     "roi_heads.box_roi_pool": MultiScaleRoIAlign,
-    "roi_heads.mask_roi_pool": MultiScaleRoIAlign,
 }
 _MIN_DETECTION_SIDE = 1e-2  # A constant in torchvision's `postprocess_detections`.
 _MASK_THRESHOLD = 0.5
 
 
-class TorchvisionMaskRcnn(TorchvisionSource):
-    names = ("maskrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn_v2")
-    family = "mask_rcnn"
-    title = f"torchvision Mask R-CNN ({', '.join(names)})"
-    stage_titles: ClassVar = {
-        "input": "resizing and normalisation",
-        "features": "backbone",
-        "rpn": "RPN head",
-        "proposals": "proposals",
-        "boxes": "box head and NMS",
-        "masks": "mask head",
-    }
+class TorchvisionRcnn(TorchvisionSource):
+    names = (
+        "maskrcnn_resnet50_fpn",
+        "maskrcnn_resnet50_fpn_v2",
+        "fasterrcnn_resnet50_fpn",
+        "fasterrcnn_resnet50_fpn_v2",
+        "fasterrcnn_mobilenet_v3_large_fpn",
+        "fasterrcnn_mobilenet_v3_large_320_fpn",
+        "keypointrcnn_resnet50_fpn",
+    )
+    title = "torchvision's Mask, Faster and Keypoint R-CNN"
+    stage_titles: ClassVar = STAGE_TITLES
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         heads = self.module.roi_heads
         layers.require_stock(heads, RoIHeads, "model.roi_heads")
-        if heads.has_keypoint() or not heads.has_mask():
-            kind = "A keypoint head" if heads.has_keypoint() else "An R-CNN without a mask head"
-            raise InputError(f"{kind} is not supported. Give a Mask R-CNN.")
-        for name, stock in _REPLACED_PARTS.items():
+        if heads.has_keypoint() and heads.has_mask():
+            raise InputError("An R-CNN with both a mask and a keypoint head is not supported. Remove one of them.")
+        self._extra = "mask" if heads.has_mask() else "keypoint" if heads.has_keypoint() else None
+        self.family = "mask_rcnn" if heads.has_mask() else "keypoint_rcnn" if self._extra else "faster_rcnn"
+        pool = {f"roi_heads.{self._extra}_roi_pool": MultiScaleRoIAlign} if self._extra else {}
+        for name, stock in (_REPLACED_PARTS | pool).items():
             layers.require_stock(module.get_submodule(name), stock, f"model.{name}".rstrip("."))
         for name in ("rpn", "roi_heads"):
             layers.require_stock(module.get_submodule(name).box_coder, BoxCoder, f"model.{name}.box_coder")
         self._probe()
+
+    def _branch(self, name: str) -> list[Any]:
+        return [getattr(self.module.roi_heads, f"{name}_{part}") for part in ("roi_pool", "head", "predictor")]
 
     @torch.no_grad()
     def _probe(self) -> None:
@@ -74,24 +80,30 @@ class TorchvisionMaskRcnn(TorchvisionSource):
         This also fixes the poolers' scales. They cache what they infer on their first call, and a very flat
         first image would make them infer wrongly.
         """
-        heads, preprocess = self.module.roi_heads, self.preprocess()
+        preprocess, outputs = self.preprocess(), []
         size = preprocess.fixed_size or preprocess.canvas((256, 256))
         try:
             features = named_maps(self.module.backbone(torch.zeros(1, 3, *preprocess.canvas(size))))
             boxes = [torch.tensor([[0.0, 0.0, 8.0, 8.0]])]
-            logits, _ = heads.box_predictor(heads.box_head(heads.box_roi_pool(features, boxes, [size])))
-            masks = heads.mask_predictor(heads.mask_head(heads.mask_roi_pool(features, boxes, [size])))
+            for pool, head, predictor in map(self._branch, filter(None, ("box", self._extra))):
+                outputs.append(predictor(head(pool(features, boxes, [size]))))
         except (RuntimeError, AssertionError, IndexError, ValueError) as error:
             raise InputError(
                 f"The model itself fails on an RGB image of {size[1]} x {size[0]}: {first_line(error)}. "
                 "deploycc needs a model that runs on three channels, at any size unless it sets fixed_size."
             ) from error
-        if masks.shape[2] != masks.shape[3] or masks.shape[1] < logits.shape[1]:
-            raise InputError(
-                f"The mask predictor gives {tuple(masks.shape[1:])}. It must give a square mask for each of the "
-                f"box predictor's {logits.shape[1]} classes."
-            )
-        self._feature_names, self._classes, self._mask_size = [*features], logits.shape[1], masks.shape[3]
+        self._feature_names, self._classes = [*features], outputs[0][0].shape[1]
+        self._form: dict[str, Any] = {"form": "boxes"}
+        if self._extra == "keypoint":
+            self._form = {"form": "keypoints", "keypoints": outputs[1].shape[1]}
+        elif self._extra:
+            classes, height, width = outputs[1].shape[1:]
+            if height != width or classes < self._classes:
+                raise InputError(
+                    f"The mask predictor gives {(classes, height, width)}. It must give a square mask for each of the "
+                    f"box predictor's {self._classes} classes."
+                )
+            self._form = {"mask_size": width}
 
     @classmethod
     def accepts(cls, module: nn.Module) -> bool:
@@ -108,7 +120,7 @@ class TorchvisionMaskRcnn(TorchvisionSource):
 
     def postprocess(self) -> Postprocess:
         nms = self._box_nms()
-        return Postprocess(**nms.model_dump(include=set(Postprocess.model_fields)), mask_size=self._mask_size)
+        return Postprocess(**nms.model_dump(include=set(Postprocess.model_fields)), **self._form)
 
     def _box_nms(self) -> BoxNms:
         heads = self.module.roi_heads
@@ -121,24 +133,33 @@ class TorchvisionMaskRcnn(TorchvisionSource):
         )
 
     def deployable(self) -> nn.Module:
-        model, heads, names = self.module, self.module.roi_heads, self._feature_names
-        return MaskRcnn(
+        model, branches = self.module, {}
+        for name in filter(None, ("box", self._extra)):
+            pool, *head = self._branch(name)
+            branches[f"{name}_branch"] = layers.roi_branch(pool, self._feature_names, *head)
+        return Rcnn(
             normalize=layers.normalize(model.transform),
             backbone=layers.exportable(model.backbone),
             rpn_head=layers.StackedRpnHead(layers.exportable(model.rpn.head)),
             proposals=layers.proposals(model.rpn),
-            box_branch=layers.roi_branch(heads.box_roi_pool, names, heads.box_head, heads.box_predictor),
             box_nms=self._box_nms(),
-            mask_branch=layers.roi_branch(heads.mask_roi_pool, names, heads.mask_head, heads.mask_predictor),
+            **branches,
         ).eval()
 
     def masks(self, image: NDArray[np.uint8]) -> Tensor:
-        return (self._run(image)["masks"][:, 0] > _MASK_THRESHOLD).cpu()
+        result = self._run(image)
+        return (result["masks"][:, 0] > _MASK_THRESHOLD if "masks" in result else result["boxes"]).cpu()
 
     def detect(self, image: NDArray[np.uint8]) -> Detections:
         result = self._run(image)
         boxes, scores, labels = (result[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
-        return Detections.from_masks(boxes, scores, labels, (result["masks"][:, 0] > _MASK_THRESHOLD).cpu().numpy())
+        if "masks" in result:
+            masks = (result["masks"][:, 0] > _MASK_THRESHOLD).cpu().numpy()
+            return Detections.from_masks(boxes, scores, labels, masks)
+        points = None
+        if "keypoints" in result:
+            points = torch.cat([result["keypoints"][..., :2], result["keypoints_scores"][..., None]], 2).cpu().numpy()
+        return Detections.from_placed(Placed(boxes, points=points), scores, labels, image.shape[:2])
 
     def trace(self, image: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         model = self.module
@@ -147,7 +168,7 @@ class TorchvisionMaskRcnn(TorchvisionSource):
             model.rpn: lambda out: {"proposals": out[0][0][None]},
             model.roi_heads: lambda out: {
                 "boxes": out[0][0]["boxes"][None],
-                "masks": out[0][0]["masks"][None, :, 0],
+                **({"masks": out[0][0]["masks"][None, :, 0]} if self._extra == "mask" else {}),
             },
         }
         return self._trace(image, readers)
