@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,14 +15,15 @@ from torch import nn
 
 from deploycc import __version__
 from deploycc.bundle.manifest import Preprocess
-from deploycc.errors import InputError, first_line
+from deploycc.errors import DeployccError, InputError, first_line
+from deploycc.exporter.user_ops import store_user_ops
 from deploycc.models import input_names
 from deploycc.ops import Op, torch_op  # noqa: F401 (it registers the operator)
 from deploycc.ops.body import OPSET
 from deploycc.ops.nodes import ATTRIBUTE, DOMAIN, attach_bodies
 from deploycc.plans.builder import Spec
 
-_OP_TYPES = ["tensor(float)", "tensor(int32)", "tensor(int64)"]
+_OP_TYPES = ["tensor(float)", "tensor(int32)", "tensor(int64)", "tensor(float16)", "tensor(int8)"]
 
 
 def to_onnx(module: nn.Module, preprocess: Preprocess) -> onnx.ModelProto:
@@ -49,13 +50,16 @@ def trace(
     example: tuple[torch.Tensor, ...],
     shapes: Any,
     inputs: Sequence[str],
-    outputs: Sequence[str],
+    outputs: Sequence[str] | None,
     refusal: str,
+    check: Callable[[torch.export.ExportedProgram], None] = lambda program: None,
 ) -> onnx.ModelProto:
     """`shapes` are `torch.export`'s dynamic shapes. `refusal` ends the message of a failure, with {} for its cause."""
     try:
         with _quiet():
             program = torch.export.export(module, example, dynamic_shapes=shapes)
+            check(program)
+            store_user_ops(program, trace)
             exported = torch.onnx.export(
                 program,
                 input_names=inputs,
@@ -64,6 +68,8 @@ def trace(
                 custom_translation_table={torch.ops.deploycc.run.default: _op_node},
                 verbose=False,
             )
+    except DeployccError:
+        raise
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

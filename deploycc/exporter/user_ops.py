@@ -10,7 +10,7 @@ from onnx import helper
 from torch import Tensor, nn
 
 from deploycc import progress
-from deploycc.errors import InputError
+from deploycc.errors import DeployccError, InputError, first_line
 from deploycc.ops import Op, PluginOp
 from deploycc.ops.body import Body
 from deploycc.ops.stored import StoredOp
@@ -57,8 +57,17 @@ def _store(op: Op, tensors: Sequence[Tensor], trace: Trace) -> StoredOp:
         )
 
     choices = dict.fromkeys([traced, with_halves(range(0)), with_halves(half)])
+    try:
+        recorded = [_sealed(op.plan(*specs)) for specs in choices]
+    except DeployccError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot record its launches: {first_line(error).rstrip('.')}. A size that varies is symbolic "
+            "there, and takes only +, -, *, // and `ceil_div`. If the op needs a number, give that axis no range."
+        ) from error
     # The kernels' source will not be there when an engine is built, so compile for every GPU now.
-    plans = compile_plans([_sealed(op.plan(*specs)) for specs in choices], sorted(KNOWN_ARCHITECTURES), name)
+    plans = compile_plans(recorded, sorted(KNOWN_ARCHITECTURES), name)
     form: dict[str, Any]
     if type(op).body is not Op.body:
         form = {"function": _written(op, len(tensors)).SerializeToString()}
@@ -120,7 +129,7 @@ def _derived(op: Op, tensors: Sequence[Tensor], trace: Trace) -> onnx.FunctionPr
 
     def check_ranges(program: torch.export.ExportedProgram) -> None:
         """A branch on a size does not fail the trace. It narrows the sizes that the trace holds for."""
-        own = [node for node in program.graph.find_nodes(op="placeholder")][-len(tensors) :]
+        own = program.graph.find_nodes(op="placeholder")[-len(tensors) :]
         for node, tensor, axes in zip(own, tensors, varying, strict=True):
             for axis in axes:
                 held, needed = _range(node.meta["val"].shape[axis]), _range(tensor.shape[axis])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import json
 from abc import abstractmethod
@@ -30,7 +31,7 @@ class Op(Record):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "op" in cls.__dict__.get("__annotations__", ()):
+        if "op" in inspect.get_annotations(cls):
             raise InputError(f"The field name 'op' of {cls.__name__} is reserved. Choose another.")
         cls.built_in = cls.__module__.startswith("deploycc.")
         # A user's op never takes the place of a built-in one, nor of an earlier one with its name.

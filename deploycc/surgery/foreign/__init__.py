@@ -1,7 +1,8 @@
 """Surgery on an ONNX file from anywhere. docs/onnx.md says what it does to one."""
 
 from deploycc.surgery.foreign.adoption import adopt, normalized
+from deploycc.surgery.foreign.normalize import runnable
 from deploycc.surgery.foreign.operators import check_operators
 from deploycc.surgery.foreign.report import Report
 
-__all__ = ["Report", "adopt", "check_operators", "normalized"]
+__all__ = ["Report", "adopt", "check_operators", "normalized", "runnable"]

@@ -11,6 +11,7 @@ from deploycc.ops.nodes import DOMAIN, opset_of
 from deploycc.surgery.foreign.view import View, attribute, describe, operand, standard, walk
 
 _IR_VERSION = 10
+_LAST_POOLING_OPSET = 21  # The next only adds types, but ONNX Runtime has no RoI pooling for it.
 
 
 def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -30,17 +31,29 @@ def flattened(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
+def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    try:
+        return onnx.version_converter.convert_version(model, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(
+            f"The model has opset {opset_of(model)}, and ONNX cannot convert it to {opset}: {first_line(error)}. "
+            f"Export it again with opset {opset}."
+        ) from None
+
+
+def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model itself, unless ONNX Runtime needs it in an earlier opset."""
+    nodes = (*walk(model.graph), *(node for function in model.functions for node in function.node))
+    if opset_of(model) > _LAST_POOLING_OPSET and any(standard(node) in ("RoiAlign", "MaxRoiPool") for node in nodes):
+        return _converted(flattened(model), _LAST_POOLING_OPSET)
+    return model
+
+
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     """In the opset that ops' bodies and quantization need, unless the model's own is newer."""
     if (opset := opset_of(model)) >= OPSET:
-        return model
-    try:
-        model = onnx.version_converter.convert_version(model, OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
-        raise InputError(
-            f"The model has opset {opset}, and ONNX cannot convert it to {OPSET}: {first_line(error)}. "
-            f"Export it again with opset {OPSET}."
-        ) from None
+        return runnable(model)
+    model = _converted(model, OPSET)
     if opset < 11:
         _keep_old_resizing(model.graph)
     return model

@@ -27,11 +27,12 @@ _MASK = "Keep shapes fixed: mask with `torch.where` or take a `topk`, in place o
 _LISTS = "Use tensors in place of lists, or export with `torch.onnx.export(..., dynamo=True)`, which unrolls them."
 _FLOAT = "Export the float model, and let `deploycc calibrate` quantize it."
 _BITS = "Use boolean tensors for logic, and `*`, `//` or `%` for shifts and masks."
+_POOLING = "Make it a plugin: keep it out of loops and branches, with float features of fixed channels."
 _CURES = {
     "NonMaxSuppression": "Make it a plugin: keep it out of loops and branches, and let only steps that treat each "
     "row alone follow it, such as indexing and `[:k]` (docs/onnx.md).",
-    "RoiAlign": "Make it a plugin: keep it out of loops and branches, with float features of fixed channels.",
-    "MaxRoiPool": "Call `deploycc.ops.PyramidRoiPool` in the module, and give deploycc the module.",
+    "RoiAlign": _POOLING,
+    "MaxRoiPool": _POOLING,
     "TopK": "Lower k, or call `deploycc.ops.LevelTopK` in the module, and give deploycc the module.",
     "Resize": "Export it with `antialias=False`, or resize before the model.",
     **dict.fromkeys(("NonZero", "Compress", "Unique"), _MASK),
@@ -50,14 +51,14 @@ def check_operators(model: onnx.ModelProto, library: Library) -> None:
         insert_plugins(graph, architectures=())
         model = to_model(graph)
     nodes = [*walk(model.graph)]
-    faults = [*_known_faults(model.graph, library)]
-    unknown, errors = _ask_parser(model, library) if library in installed() else ([], [])
+    unknown, errors = _ask_parser(model, library) if (asked := library in installed()) else ([], [])
+    faults = [*_known_faults(model.graph, library, parses=asked and not errors)]
     if errors:
-        listed = {id(node) for node, _ in faults}
-        faults += [(node, "no such operator") for node in nodes if node.op_type in unknown and id(node) not in listed]
+        listed = {node.op_type for node, _ in faults}
+        faults += [(node, "no such operator") for node in nodes if node.op_type in {*unknown} - listed]
     unplaced = []
     for name, kind, text in errors:
-        if any(node.op_type == kind for node, _ in faults):
+        if any(node.op_type == kind or not kind for node, _ in faults):
             continue
         if found := [node for node in nodes if node.op_type == kind and name in (node.name, "")]:
             faults += [(node, text) for node in found]
@@ -75,29 +76,30 @@ def check_operators(model: onnx.ModelProto, library: Library) -> None:
         + f": {why.rstrip('.')}. {cure}"
         for (why, cure), names in groups.items()
     ]
-    raise InputError("\n".join([f"{TITLES[library]} cannot take these nodes:", *(lines or unplaced)]))
+    raise InputError("\n".join([f"{TITLES[library]} cannot take these nodes:", *lines, *unplaced]))
 
 
-def _known_faults(graph: onnx.GraphProto, library: Library) -> Iterator[tuple[onnx.NodeProto, str]]:
-    view = View(graph)
+def _known_faults(graph: onnx.GraphProto, library: Library, *, parses: bool) -> Iterator[tuple[onnx.NodeProto, str]]:
+    """If the model `parses`, the rules on what parsers refuse are out of date for this one."""
+    view, rtx = View(graph), library == "tensorrt_rtx"
     for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _known_faults(inner, library, parses=parses)
         kind = standard(node)
-        if library == "tensorrt_rtx" and kind in ("NonZero", "NonMaxSuppression"):
+        if rtx and (kind == "NonMaxSuppression" or (kind == "NonZero" and not parses)):
             yield node, "its shape depends on the data, which only full TensorRT builds"
-        elif library == "tensorrt_rtx" and kind == "RoiAlign":
-            yield node, "only full TensorRT builds it as it is"
         elif kind == "NonMaxSuppression":
             sizes = (view.shape(node.input[1]) or (None, None))[1:]
             if math.prod(math.inf if size is None else size for size in sizes) > _BUILT_IN_NMS_CANDIDATES:
                 yield node, f"TensorRT's own NMS would ignore all but {_BUILT_IN_NMS_CANDIDATES} candidates an image"
         elif kind == "TopK" and (k := (view.values(operand(node, 1)) or [0])[0]) > TENSORRT_MAX_TOP_K:
             yield node, f"k is {k}, and the limit is {TENSORRT_MAX_TOP_K}"
+        elif parses:
+            continue
         elif kind == "Resize" and attribute(node, "antialias"):
             yield node, "it has no antialiasing"
-        elif library == "tensorrt_rtx" and kind == "ScatterElements" and attribute(node, "reduction", "none") != "none":
+        elif rtx and kind == "ScatterElements" and attribute(node, "reduction", "none") != "none":
             yield node, "it scatters only without a reduction"
-        for inner in subgraphs(node):
-            yield from _known_faults(inner, library)
 
 
 def _ask_parser(model: onnx.ModelProto, library: Library) -> tuple[list[str], list[tuple[str, str, str]]]:

@@ -37,7 +37,7 @@ def refuse_stock_rcnn(model: onnx.ModelProto, left: Sequence[onnx.NodeProto] = (
     obstacles = Counter(
         f"{node.domain}::{node.op_type}" if not standard(node) else node.op_type
         for node in walk(model.graph)
-        if standard(node) in ("NonZero", "Compress", "MaxRoiPool") or not (standard(node) or node.domain == DOMAIN)
+        if standard(node) in ("NonZero", "Compress") or not (standard(node) or node.domain == DOMAIN)
     )
     obstacles.update(node.op_type for node in left)
     obstacles.update(

@@ -118,7 +118,7 @@ class Proof:
             return
         if kind in ("Gather", "GatherND", "GatherElements") and node.input[1] in self.padded:
             result = self._gathered(node)
-        elif kind in _ELEMENTWISE or kind in ("Concat", "RoiAlign"):
+        elif kind in _ELEMENTWISE or kind in ("Concat", "RoiAlign", "MaxRoiPool"):
             result = self._joined(node)
         else:
             _require(not self._sources(node.input[1:]) and operand(node, 0) in self.padded)
@@ -193,7 +193,7 @@ class Proof:
             if kind in ("Div", "Mod") and names[1] in self.padded:  # Padding could divide by zero.
                 _require(str(self._view.dtype(names[1])).startswith("float"))
             return Padded(max(len(self._shape(name)) for name in names) + from_end, rows)
-        if kind == "RoiAlign":
+        if kind != "Concat":
             _require(axis == 0 and names.pop(0) not in self.padded)
         else:
             _require(len(names) == 1 or attribute(node, "axis") % len(self._shape(first)) != axis)
