@@ -109,25 +109,33 @@ def test_an_old_calibration_or_engine_is_never_used_even_if_it_is_put_back(toy_b
         choose_engine(Bundle.open(bundle), None, None)
 
 
+KERNEL = """
+import triton
+import triton.language as tl
+CONSTANT = tl.constexpr({constant})
+@triton.jit
+def helper(value):
+    return value {operator} CONSTANT
+@triton.jit
+def fill(out, SETTING: tl.constexpr):
+    tl.store(out, helper(SETTING))
+"""
+
+
 def test_the_kernel_cache_serves_only_the_same_source_and_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
-    def cubin(expression, setting):
-        (tmp_path / "cached_kernel.py").write_text(
-            "import triton\nimport triton.language as tl\n@triton.jit\n"
-            f"def fill(out, SETTING: tl.constexpr):\n    tl.store(out, {expression})\n"
-        )
-        sys.modules.pop("cached_kernel", None)
+    def cubin(module, setting=0.5, constant=2, operator="*"):
+        """A module for each call, since a process imports each only once."""
+        (tmp_path / f"{module}.py").write_text(KERNEL.format(constant=constant, operator=operator))
         importlib.invalidate_caches()
-        kernel = Kernel(
-            source="cached_kernel:fill", signature={"out": "*fp32"}, constants={"SETTING": setting}, warps=1
-        )
+        kernel = Kernel(source=f"{module}:fill", signature={"out": "*fp32"}, constants={"SETTING": setting}, warps=1)
         return compile_kernel(kernel, 86).cubin
 
-    first = cubin("SETTING", 0.5)
-    assert len({first, cubin("SETTING", 0.6), cubin("SETTING * 4", 0.5)}) == 3 and cubin("SETTING", 0.5) == first
+    first = cubin("cached_a")
+    changed = cubin("cached_b", setting=0.6), cubin("cached_c", constant=3), cubin("cached_d", operator="+")
+    assert cubin("cached_e") == first and len({first, *changed}) == len([*(tmp_path / "cache").iterdir()]) == 4
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "source.pt", "calibration.json", "int8-cpu.onnx"])

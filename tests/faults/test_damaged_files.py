@@ -116,11 +116,7 @@ def test_a_python_config(folder, data):
 
 
 @settings(max_examples=200)
-@given(
-    spliced(
-        'model_options { backbone { name: "max_deeplab_s" output_stride: 16 } }\neval_dataset_options { crop_size: 641 }'
-    )
-)
+@given(spliced('model_options { backbone { name: "max_deeplab_s" } }\neval_dataset_options { crop_size: 641 }'))
 def test_a_deeplab2_config(folder, data):
     (folder / "config.textproto").write_bytes(data)
     with suppress(InputError):

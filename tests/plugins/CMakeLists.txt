@@ -6,14 +6,19 @@ add_compile_options(-O0)
 
 # The readers need no TensorRT, and are compiled again with the sanitizers.
 set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-add_executable(test_readers native/test_readers.cpp "${sources}/plans/json.cpp" "${sources}/plans/plan.cpp"
-                            "${sources}/plans/read_plan.cpp" "${sources}/runtime/bundle.cpp")
-target_include_directories(test_readers PRIVATE "${sources}" "${PROJECT_SOURCE_DIR}/include")
-target_compile_definitions(test_readers PRIVATE _GLIBCXX_ASSERTIONS)
-target_compile_options(test_readers PRIVATE ${sanitize})
-target_link_options(test_readers PRIVATE ${sanitize})
-target_link_libraries(test_readers PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto)
+add_library(sanitized_readers STATIC "${sources}/plans/json.cpp" "${sources}/plans/plan.cpp"
+                                     "${sources}/plans/read_plan.cpp" "${sources}/runtime/bundle.cpp")
+target_include_directories(sanitized_readers PUBLIC "${sources}" "${PROJECT_SOURCE_DIR}/include")
+target_compile_definitions(sanitized_readers PUBLIC _GLIBCXX_ASSERTIONS)
+target_compile_options(sanitized_readers PUBLIC ${sanitize})
+target_link_options(sanitized_readers PUBLIC ${sanitize})
+target_link_libraries(sanitized_readers PUBLIC nlohmann_json::nlohmann_json OpenSSL::Crypto)
+foreach(program test_readers fuzz_readers)
+  add_executable(${program} native/${program}.cpp)
+  target_link_libraries(${program} PRIVATE sanitized_readers)
+endforeach()
 add_test(NAME readers COMMAND test_readers)
+add_test(NAME fuzzed_readers COMMAND fuzz_readers 200)
 
 add_test(NAME install COMMAND "${CMAKE_COMMAND}" --install "${PROJECT_BINARY_DIR}" --prefix installed)
 add_test(NAME find_package

@@ -63,7 +63,7 @@ public:
     Plan read(const Json& json, const std::vector<std::string_view>& parameters) {
         plan_.op = json["op"].string();
         for (const auto& item : json["inputs"].items(1)) {
-            for (const auto& dim : item["shape"].items()) {
+            for (const auto& dim : item["shape"].items(0, kMaxRank)) {
                 if (dim.is_array()) dim.must("be a constant or a name");
                 if (dim.is_string()) declare(dim.string());
             }

@@ -14,11 +14,18 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kFormatVersion = 1, kMaxSide = 1 << 16;
+constexpr std::uintmax_t kMaxManifestMiB = 16;
 constexpr const char* kManifest = "manifest.json";
 const std::initializer_list<const char*> kPrecisions = {"int8", "fp16", "fp32"};  // Fastest first.
 
 std::ptrdiff_t rank_of(const std::string& precision) {
     return std::find(kPrecisions.begin(), kPrecisions.end(), precision) - kPrecisions.begin();
+}
+
+bool is_longer(const fs::path& path, std::uintmax_t bytes) {
+    std::error_code error;
+    const auto real = fs::file_size(path, error);
+    return !error && real > bytes;
 }
 
 // Empty unless it is a regular file that can be read.
@@ -103,6 +110,9 @@ Size Preprocess::canvas(Size size) const {
 }
 
 Bundle::Bundle(fs::path path) : folder(std::move(path)) {
+    if (is_longer(folder / kManifest, kMaxManifestMiB << 20)) {
+        damaged(kManifest, text("too long (the limit is ", kMaxManifestMiB, " MiB)"));
+    }
     const auto manifest = read_file(folder / kManifest);
     if (!manifest) {
         fail(folder.string(), " is not a bundle: it has no readable ", kManifest,
@@ -119,6 +129,10 @@ void Bundle::read_manifest(const Json& json) {
     if (const int version = json["format_version"].integer(1); version > kFormatVersion) {
         fail(folder.string(), " has format version ", version, ", and this deploycc reads up to ", kFormatVersion,
              ". Upgrade deploycc, and compile its C++ libraries again.");
+    }
+    if (json.has("family") && json["family"].string() == "tensors") {
+        fail(folder.string(), " is a tensor bundle, and this runtime takes a detector's. Give its engine to any ",
+             "TensorRT program, with deploycc's plugin library if it has plugins.");
     }
     const Json pre = json["preprocess"], post = json["postprocess"], bounds = json["limits"];
     preprocess.min_size = pre["min_size"].integer(1, kMaxSide);
@@ -172,6 +186,9 @@ const EngineRecord& Bundle::choose_engine(const std::string& precision) const {
 
 std::string Bundle::read(const std::string& name) const {
     const auto entry = files_.find(name);
+    if (entry != files_.end() && is_longer(folder / name, entry->second.bytes)) {
+        damaged(name, "damaged: it is longer than the manifest says");
+    }
     auto content = entry == files_.end() ? std::nullopt : read_file(folder / name);
     if (!content) damaged(name, "missing or unreadable");
     if (content->size() < entry->second.bytes) {

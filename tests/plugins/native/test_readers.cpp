@@ -1,33 +1,11 @@
 // The plan reader and the bundle reader, under the sanitizers.
 //
 // Given a bundle, it instead reads that whole, and prints the geometry of each "height width" on standard input.
-#include <openssl/sha.h>
-#include <unistd.h>
-
-#include <fstream>
-#include <functional>
-#include <iomanip>
-
-#include "check.h"
-#include "plans/json.h"
-#include "runtime/bundle.h"
+#include "sample_bundle.h"
 
 using namespace deploycc;
-namespace fs = std::filesystem;
 
 namespace {
-
-// Empty if it succeeds. Any other kind of exception ends the test.
-std::string refusal(const std::function<void()>& work) {
-    try {
-        work();
-        return "";
-    } catch (const Error& error) {
-        return error.what();
-    } catch (const Malformed& error) {
-        return error.what();
-    }
-}
 
 #define REFUSES(words, ...) \
     check(contains(refusal([&] { __VA_ARGS__; }), words), text(words, " in: ", refusal([&] { __VA_ARGS__; })), __LINE__)
@@ -96,6 +74,7 @@ void test_damaged_plans() {
     REFUSES("must be URL-safe base64", with("Pv_", "Pv/"));
     REFUSES("must be an ELF file", with("f0VM", "AAAA"));
     REFUSES("must be a whole ELF file", with(kCubin.substr(0, 60), kCubin.substr(0, 59) + "B"));
+    REFUSES("shape must have at most 8", with(R"("b", 8)", R"("b", "c", "d", "e", "f", "g", "i", 8)"));
     std::string deep;
     for (int level = 0; level < 20000; ++level) deep += R"(["add", 1, )";
     REFUSES("nested less deeply", value_of(deep + "1" + std::string(20000, ']')));
@@ -116,60 +95,6 @@ void test_damaged_plans() {
         }
     });
 }
-
-struct Sample {
-    Sample() {
-        fs::create_directory(folder);
-        std::string plan = replaced(kPlan, R"("slot": 3)", R"("slot": 1)");
-        plan =
-            replaced(replaced(plan, R"("scratch": [)", R"("scratch": [], "unused": [)"), R"("h", 4)", R"("count", 4)");
-        const std::string kernels = text(R"({"resize": )", plan, R"(, "place": )", plan, R"(, "paste": null})");
-        manifest = text(R"({"format_version": 1, "inputs": ["images", "image_sizes"], "classes": ["none", "cat"],
-          "preprocess": {"min_size": 800, "max_size": 1333, "fixed_size": null, "pad_multiple": 32, "rounding": "floor"},
-          "postprocess": {"form": "boxes", "max_detections": 100},
-          "limits": {"max_batch": 4, "min_canvas": [64, 64], "max_canvas": [1344, 1344], "max_pixels": 80000000},
-          "files": {"a.engine": )",
-                        add("a.engine", "abc"), R"(, "a.json": )", add("a.json", kernels), R"(},
-          "engines": {"a": )",
-                        engine("int8", 0, "false"), R"(, "b": )", engine("fp16", 4, "false"), R"(, "c": )",
-                        engine("int8", 4, "true"), "}}");
-        write("manifest.json", manifest);
-    }
-    ~Sample() { fs::remove_all(folder); }
-
-    void write(const char* name, const std::string& content) const { std::ofstream(folder / name) << content; }
-
-    std::string add(const char* name, const std::string& content) const {
-        write(name, content);
-        unsigned char digest[SHA256_DIGEST_LENGTH];
-        SHA256(reinterpret_cast<const unsigned char*>(content.data()), content.size(), digest);
-        std::ostringstream hex;
-        for (const int byte : digest) hex << std::hex << std::setw(2) << std::setfill('0') << byte;
-        return text(R"({"bytes": )", content.size(), R"(, "sha256": ")", hex.str(), R"("})");
-    }
-
-    static std::string engine(const char* precision, int plugins, const char* embeds) {
-        return text(R"({"precision": ")", precision, R"(", "plugins": )", plugins, R"(, "embeds_plugins": )", embeds,
-                    R"(, "library": "tensorrt", "version": "11", "targets": "any", "engine": "a.engine",
-                    "kernels": "a.json"})");
-    }
-
-    void open() const {
-        const Bundle bundle(folder);
-        const EngineRecord& record = bundle.choose_engine("");
-        bundle.read(record.engine);
-        bundle.measure({386, 500});
-        bundle.read_plans(record);
-    }
-
-    void open_with(const std::string& from, const std::string& to) const {
-        write("manifest.json", replaced(manifest, from, to));
-        open();
-    }
-
-    const fs::path folder = fs::temp_directory_path() / text("deploycc-readers-", getpid());
-    std::string manifest;
-};
 
 void test_bundle() {
     const Sample sample;
@@ -192,6 +117,7 @@ void test_damaged_bundles() {
     const Sample sample;
     REFUSES("is not a bundle", Bundle(sample.folder / "absent"));
     REFUSES("format version 2, and this deploycc reads up to 1. Upgrade", sample.open_with(": 1,", ": 2,"));
+    REFUSES("is a tensor bundle", sample.open_with(": 1,", R"(: 1, "family": "tensors",)"));
     REFUSES("plain file name", sample.open_with(R"("engine": "a.engine")", R"("engine": "../a.engine")"));
     REFUSES("a.json is damaged (it must have the field paste)", sample.open_with("boxes", "box_masks"));
     REFUSES("its largest canvas", sample.open_with("[1344, 1344]", "[1344, 512]"));
@@ -208,11 +134,15 @@ void test_damaged_bundles() {
     REFUSES("a.engine is cut off after 2 of 3 bytes. Copy or export", sample.open());
     sample.write("a.engine", "abd");
     REFUSES("a.engine is damaged: its hash differs", sample.open());
+    fs::resize_file(sample.folder / "a.engine", std::uintmax_t{1} << 40);  // Sparse, and never read.
+    REFUSES("a.engine is damaged: it is longer", sample.open());
     fs::remove(sample.folder / "a.engine");
     REFUSES("a.engine is missing", sample.open());
     fs::create_directory(sample.folder / "a.engine");
     fs::create_directory(sample.folder / ".committed");
     REFUSES("deploycc inspect", sample.open());
+    fs::resize_file(sample.folder / "manifest.json", std::uintmax_t{1} << 40);
+    REFUSES("the limit is 16 MiB", sample.open());
 }
 
 void print_geometry(const char* folder) {
