@@ -5,7 +5,6 @@ checkpoint and its framework's results. A folder with a deeplab2 checkpoint is t
 are used again.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,9 @@ import click
 import numpy as np
 
 import deploycc
-from bench.cpu_targets import measure
+from bench.commands import measure, record, recorded
+from bench.cpu_targets import dense_limits, speed
 from bench.oracles.results import detections_of
-from deploycc import machine
 from deploycc.evaluate.match import TOLERANCES, compare
 
 STEPS = ("parity", "engine", "calibrate", "speed")
@@ -44,11 +43,9 @@ def _step(step: str, model: Path, photos: tuple[Path, ...]) -> Any:
         return {"mib": round(deploycc.build_engine(bundle, sm=[86]).stat().st_size / 2**20)}
     if step == "calibrate":  # Ranges from one photo are enough for timing.
         return {"int8_share": deploycc.calibrate(bundle, photos[0], guard=False).rows[-1].int8_share}
-    report = model / "bench.json"
-    options = ("--images", photos[0], "--backend", "onnxruntime", "--seconds", 20, "--json", report)
-    measure("bench", bundle, *options, cache=cache)
+    report = speed(bundle, photos[0], ["eager"], seconds=20)
     memory = measure("predict", bundle, *photos, "--backend", "onnxruntime", cache=cache)["peak_gib"]
-    return {"rows": json.loads(report.read_text())["rows"], "predict_peak_gib": memory}
+    return {"rows": report.model_dump()["rows"], "dense_limits": dense_limits(report), "predict_peak_gib": memory}
 
 
 @click.command(help=__doc__)
@@ -61,10 +58,7 @@ def main(folder: Path, photos: tuple[Path, ...], models: tuple[str, ...], steps:
     for name in models or sorted(path.name for path in folder.iterdir() if path.is_dir() and "." not in path.name):
         for step in steps:
             if (result := _step(step, folder / name, photos)) is not None:
-                results = json.loads(output.read_text()) if output.exists() else {}
-                results |= {"hardware": machine.hardware(), "versions": machine.versions()}
-                results.setdefault(name, {})[step] = result
-                output.write_text(json.dumps(results, indent=2) + "\n")
+                record(output, {name: recorded(output).get(name, {}) | {step: result}})
                 click.echo(f"{name} {step}: {result}")
 
 

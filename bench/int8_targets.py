@@ -4,7 +4,6 @@ The model is exported at 400/640 and calibrated on TRAIN with the defaults. AP i
 with FP32 on the photos in OTHER. Memory is compared on the built-in model, with TRAIN and with ten copies of it.
 """
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,13 @@ from typing import Any
 import click
 
 import deploycc
-from bench.cpu_targets import measure
-from deploycc import machine
+from bench.commands import EXISTING, measure, record
 from deploycc.bundle.manifest import Precision
 from deploycc.calibrator.guard import agreement_truths
 from deploycc.evaluate.accuracy import detect_each, score_detections
 from deploycc.evaluate.annotations import read_annotations
 from deploycc.runtime.images import find_images
 
-EXISTING = click.Path(exists=True, resolve_path=True, path_type=Path)
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8-tensorrt", "int8")
 
 
@@ -32,18 +29,15 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8-tensorrt", "int8")
 @click.argument("other", type=EXISTING)
 @click.option("--json", "output", type=click.Path(path_type=Path), default="bench/results/int8.json", show_default=True)
 def main(checkpoint: Path, train: Path, val: Path, annotations: Path, other: Path, output: Path) -> None:
-    results: dict[str, Any] = {"hardware": machine.hardware(), "versions": machine.versions()}
-
-    def record(name: str, value: Any) -> None:
-        results[name] = value
-        output.write_text(json.dumps(results, indent=2) + "\n")
+    def note(name: str, value: Any) -> None:
+        record(output, {name: value})
         click.echo(f"{name}: {value}")
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         bundle, tiny, cache = folder / "bundle", folder / "tiny", folder / "kernels"
         measure("export", checkpoint, "-o", bundle, "--min-size", 400, "--max-size", 640, cache=cache)
-        record("calibrate", measure("calibrate", bundle, "--images", train, cache=cache))
+        note("calibrate", measure("calibrate", bundle, "--images", train, cache=cache))
 
         # Before this process loads a model, since a child's peak memory starts at its parent's.
         measure("export", "maskrcnn-tiny", "-o", tiny, cache=cache)
@@ -52,7 +46,7 @@ def main(checkpoint: Path, train: Path, val: Path, annotations: Path, other: Pat
             for at, file in enumerate([*find_images([train]).values()] * copies):
                 (photos / f"{at}{file.suffix}").symlink_to(file)
             options = ("--images", photos, "--max-drop", 100)
-            record(f"calibrate maskrcnn-tiny, {at + 1} images", measure("calibrate", tiny, *options, cache=cache))
+            note(f"calibrate maskrcnn-tiny, {at + 1} images", measure("calibrate", tiny, *options, cache=cache))
 
         others = [*find_images([other]).values()]
         for precision in PRECISIONS:
@@ -66,7 +60,7 @@ def main(checkpoint: Path, train: Path, val: Path, annotations: Path, other: Pat
                 score_detections(agreed, found, manifest),
             )
             ap, agreement = ({kind: round(values["AP"] or 0, 2) for kind, values in each.items()} for each in scores)
-            record(precision, {"ap": ap, "agreement": agreement})
+            note(precision, {"ap": ap, "agreement": agreement})
 
 
 if __name__ == "__main__":

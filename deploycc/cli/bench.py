@@ -21,7 +21,7 @@ from deploycc.errors import DeployccError
     type=click.Choice(BASELINES),
     multiple=True,
     callback=lambda _context, _option, names: names or None,
-    help="Repeat for more. Eager always runs. Those that compile take minutes.  [default: all, with one of the two compile rows]",
+    help="Repeat for more. Eager always runs. Compiling takes minutes.  [default: all, with one compile row]",
 )
 @click.option(
     "--batch",

@@ -21,7 +21,9 @@ from deploycc.bundle.store import open_bundle
 from deploycc.cli.main import cli
 from deploycc.cli.options import open_source
 from deploycc.cuda import find_gpu
+from deploycc.plans import interpreter
 from deploycc.runtime.backends.interpreter import PluginGraph
+from deploycc.runtime.backends.tensorrt import TensorRtBackend
 from deploycc.worker import Worker
 from tests.support import simulated_gpu, simulated_timing
 from tests.support.models import SCENES
@@ -175,8 +177,16 @@ def on_the_simulated_gpu(bundle):
     reformat = "Reformatting CopyNode for Input Tensor 2 to PyramidRoiAlign_14"
     layers = [("__myl_Fc_myl0_3", 4), ("Proposals_11", 1), (reformat, 2), ("PyramidRoiAlign_14", 1)]
     driver, source = simulated_timing.install(bundle, layers), open_source(bundle, None, None)
-    results, walk = [], PluginGraph.run  # There is one picture, and walking its graph takes seconds.
+    # Interpreting takes seconds. There is one picture, so after the first time the buffers are right already.
+    results, walk, detect = [], PluginGraph.run, TensorRtBackend.detect
     PluginGraph.run = lambda *given: (results or results.append(walk(*given)) or results)[0]
+
+    def detect_and_stop_interpreting(*given):
+        found = detect(*given)
+        interpreter.interpret_kernel = lambda *_: None
+        return found
+
+    TensorRtBackend.detect = detect_and_stop_interpreting
     queued, clock = [], rows.EventClock.__call__
     rows.EventClock.__call__ = lambda *given: (clock(*given), queued.extend(*driver.queues.values()))[0]
     report = bench(open_bundle(bundle), source, SCENES[0], backend="tensorrt", baselines=(), batches=[1], seconds=0)

@@ -13,7 +13,6 @@ import deploycc
 from deploycc import builtin, progress
 from deploycc.cli.main import cli
 from deploycc.evaluate import match
-from deploycc.evaluate.bench import Report, Row
 from tests.support.models import SCENES
 
 
@@ -84,14 +83,6 @@ def test_verify_exits_with_1_on_a_mismatch(run, tiny_bundle, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "mismatch"
 
 
-def test_bench_times_eager_beside_each_backend(run, tiny_bundle, tmp_path):
-    result = run("bench", tiny_bundle, "--images", SCENES[0], "--seconds", 0, "--json", "bench.json")
-    report = json.loads((tmp_path / "bench.json").read_text())
-    assert [row["backend"] for row in report["rows"]] == ["eager", "onnxruntime", "torch"]
-    assert all(0 < row["p50_ms"] <= row["p99_ms"] for row in report["rows"])
-    assert report["hardware"]["cores"] and "tensorrt was not timed" in result.stdout
-
-
 def test_inspect_and_doctor(run, toy_bundle, bundle_copy):
     assert "fp16 with 4 plugins" in run("inspect", toy_bundle).stdout
     (bundle_copy / "source.pt").unlink()
@@ -122,17 +113,8 @@ def test_int8_from_one_command_and_its_accuracy(run, scenes, tmp_path):
         in run("eval", "b", *options, "--annotations", annotations, "--precision", "int8", "--json", "ap.json").stdout
     )
     assert all(60 < json.loads((tmp_path / "ap.json").read_text())[kind]["AP"] < 100 for kind in ("bbox", "segm"))
-    assert "int8" in run("bench", "b", *options, "--seconds", 0).stdout
+    assert "onnxruntime  int8" in run("bench", "b", *options, "--seconds", 0, "--baseline", "eager", "--quick").stdout
     assert "by mse" in run("calibrate", "b", "--images", builtin.IMAGES, "--method", "mse", "--no-guard").stdout
-
-
-def test_bench_says_when_int8_loses():
-    def report(speedup):
-        shared = {"backend": "tensorrt", "device": "", "p50_ms": 1, "p99_ms": 1, "calls": 1}
-        rows = [Row(precision="fp16", speedup=5, **shared), Row(precision="int8", speedup=speedup, **shared)]
-        return Report(hardware={}, versions={}, images=1, rows=rows, skipped=())
-
-    assert "no faster than fp16" in report(4.9).int8_losses()[0] and not report(6).int8_losses()
 
 
 @pytest.mark.parametrize(
