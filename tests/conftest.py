@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import deploycc
 from deploycc.plans.interpreter import Interpreter
-from tests.support.models import small_fcos, toy_model
+from tests.support.models import MADE_HERE, toy_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -50,9 +50,9 @@ def made_once(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def builtin_bundle(made_once):
-    """The bundle of a built-in model, or of "fcos". Tests must copy one to change it."""
+    """The bundle of a built-in model, or of one in `MADE_HERE`. Tests must copy one to change it."""
     return lambda name: made_once(
-        name, lambda folder: deploycc.export(small_fcos() if name == "fcos" else name, folder)
+        name, lambda folder: deploycc.export(MADE_HERE[name]() if name in MADE_HERE else name, folder)
     )
 
 

@@ -76,4 +76,5 @@ def class_names(checkpoint: Checkpoint, count: int) -> tuple[str, ...]:
     names = {k.lower(): v for k, v in dataset.items()}.get("classes") if isinstance(dataset, dict) else None
     names = names or checkpoint.meta.get("CLASSES") or ()
     names = [names] if isinstance(names, str) else names
-    return tuple(map(str, names)) if isinstance(names, list | tuple) and len(names) == count else ()
+    usable = isinstance(names, list | tuple) and len(names) == count and all(isinstance(name, str) for name in names)
+    return tuple(names) if usable else ()

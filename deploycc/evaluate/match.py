@@ -54,7 +54,7 @@ class Comparison:
     pairs: list[tuple[int, int]]  # Indices into the expected and the actual detections; masks may differ.
     score_errors: list[float]  # For each pair, as are the next two.
     box_errors: list[float]
-    mask_ious: list[float]
+    mask_ious: list[float]  # Or the share of keypoints that agree.
     missing: list[int]  # Expected detections with no partner,
     extra: list[int]  # actual ones with none,
     wrong_masks: list[int]  # and positions in `pairs` whose masks differ.
@@ -92,7 +92,27 @@ def mask_iou(a: Detections, i: int, b: Detections, j: int) -> float:
     return float(shared / union) if union else 1.0
 
 
-def _same_outline(a: Detections, b: Detections, i: int, j: int) -> bool:
+def _keypoint_errors(a: Detections, i: int, b: Detections, j: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For each keypoint, how far it moved, and how much its logit changed, as a share of it where that is less."""
+    assert a.keypoints is not None and b.keypoints is not None
+    error = np.abs(a.keypoints[i] - b.keypoints[j])
+    return error[:, :2].max(1), error[:, 2] / np.maximum(np.abs(a.keypoints[i, :, 2]), 1)
+
+
+def _agreement(a: Detections, i: int, b: Detections, j: int, reach: float, tolerance: Tolerance) -> float:
+    """The masks' IoU, or the share of keypoints that are within `reach` pixels and have the same logit."""
+    if a.keypoints is None:
+        return mask_iou(a, i, b, j)
+    moved, changed = _keypoint_errors(a, i, b, j)
+    return float(np.mean((moved <= reach) & (changed <= tolerance.score)))
+
+
+def _on_a_threshold(a: Detections, b: Detections, i: int, j: int) -> bool:
+    """Whether rounding alone can explain why two masks or sets of keypoints differ."""
+    if a.keypoints is not None:  # A heatmap can have two pixels of the same height, but not for many keypoints at once.
+        moved, changed = _keypoint_errors(a, i, b, j)
+        return bool(changed.max() < 1e-4 and (moved > 1e-2).sum() <= len(moved) / 8)
+    # Vertices are truncated to whole pixels, so one may lie on a pixel's edge.
     return a.polygons is not None and b.polygons is not None and np.abs(a.polygons[i] - b.polygons[j]).max() < 1e-2
 
 
@@ -100,6 +120,7 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
     score_error = np.abs(expected.scores[:, None] - actual.scores)
     box_error = np.abs(expected.boxes[:, None] - actual.boxes).max(2)
     longer = (expected.boxes[:, 2:] - expected.boxes[:, :2]).max(1)
+    reach = np.maximum(tolerance.box_pixels, tolerance.box_share * longer)
     close = (expected.labels[:, None] == actual.labels) & (score_error <= tolerance.score)
     distance = box_error
     if form_of(settings).boxes_from_masks:  # One stray pixel moves such a box anywhere, so the masks decide.
@@ -107,17 +128,15 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
         distance[close] = [1 - mask_iou(expected, i, actual, j) for i, j in np.argwhere(close)]
         close &= distance < 0.5
     else:
-        close &= box_error <= np.maximum(tolerance.box_pixels, tolerance.box_share * longer)[:, None]
+        close &= box_error <= reach[:, None]
     partners: dict[int, int] = {}
     for i, j in sorted(np.argwhere(close).tolist(), key=lambda pair: distance[*pair]):
         if i not in partners and j not in partners.values():
             partners[i] = j
     pairs = sorted(partners.items())
-    ious = [mask_iou(expected, i, actual, j) for i, j in pairs]
-    # Vertices are truncated to whole pixels, so one that lies on a pixel's edge is on a threshold too.
-    on_edge = [
-        at for at, pair in enumerate(pairs) if ious[at] < tolerance.mask_iou and _same_outline(expected, actual, *pair)
-    ]
+    ious = [_agreement(expected, i, actual, j, reach[i], tolerance) for i, j in pairs]
+    wrong = [at for at, iou in enumerate(ious) if iou < tolerance.mask_iou]
+    on_edge = [at for at in wrong if _on_a_threshold(expected, actual, *pairs[at])]
     pairs, ious = [p for at, p in enumerate(pairs) if at not in on_edge], np.delete(ious, on_edge).tolist()
 
     sides = expected, actual

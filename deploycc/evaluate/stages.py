@@ -52,4 +52,7 @@ def first_divergence(
                 return title, f"mask probabilities differ by up to {error:.2g}"
         elif (error := relative_error(value, actual[name])) > tolerance.stage_error:
             return title, f"{name} differs by {error:.2g} of its largest value"
-    return "mask pasting", f"the least mask IoU is {min(comparison.mask_ious, default=1):.3f}"
+    least = min(comparison.mask_ious, default=1)
+    if "keypoints" in actual:
+        return "keypoint head", f"as few as {least:.0%} of a detection's keypoints agree"
+    return "mask pasting", f"the least mask IoU is {least:.3f}"

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from deploycc.models.normalize import Normalize
 from deploycc.models.trunk import pyramid_of
-from deploycc.ops import BoxNms, DropPadding, Proposals, PyramidRoiAlign, RestorePadding, Stage
-from deploycc.ops.keypoints import Keypoints
+from deploycc.ops import BoxNms, DropPadding, Keypoints, Proposals, PyramidRoiAlign, RestorePadding, Stage
 
 
 class RoiBranch(nn.Module):

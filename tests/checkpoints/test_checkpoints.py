@@ -110,7 +110,10 @@ def test_older_key_names_and_half_weights(state, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda s: {k: v for k, v in s.items() if "mask" not in k}, "Faster R-CNN"),
+        (
+            lambda s: {k: v for k, v in s.items() if "mask_predictor" not in k},
+            "unknown weights, such as roi_heads.mask",
+        ),
         (lambda s: {k: v for k, v in s.items() if "layer1" not in k}, "not a ResNet-FPN.*file.py:function"),
         (lambda s: {k: v for k, v in s.items() if "fc7.bias" not in k}, "1 missing weights.*fc7.bias"),
         (lambda s: {**s, "roi_heads.extra.weight": torch.ones(1)}, "1 unknown weights.*extra"),

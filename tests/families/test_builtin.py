@@ -32,9 +32,11 @@ def unseen(made_once):
 
 
 @pytest.fixture
-def strip(tmp_path):
+def strip(name, tmp_path):
     """Two shapes on a small canvas, for Triton's interpreter."""
-    Image.fromarray(generate((7, 9, 0), 384, 64, objects=2).image).save(tmp_path / "strip.png")
+    Image.fromarray(generate((7, 9, 0), 384, 128 if name == "fcos" else 64, objects=2).image).save(
+        tmp_path / "strip.png"
+    )
     return tmp_path / "strip.png"
 
 
@@ -125,6 +127,7 @@ def run(*words):
         ("solov2-tiny", {"segmentation"}, "masks [B, 30, H / 4, W / 4]"),
         ("polarmask-tiny", {"segmentation", "polygon"}, "source_sizes [B, 2]"),
         ("maxdeeplab-tiny", {"segmentation"}, "segments [B, H, W]"),
+        ("keypoints", {"keypoints", "keypoint_scores"}, ", 8, 3]"),
         ("fcos", set(), "labels [B, 20]\n"),
     ],
 )
@@ -134,7 +137,7 @@ def test_commands_write_each_form(name, fields, shape, builtin_bundle, tmp_path)
     records = json.loads((tmp_path / "out.json").read_text())
     assert records[0].keys() == {"file_name", "image_id", "category_id", "score", "bbox", *fields}
     assert shape in run("inspect", bundle)
-    assert "eager" in run("bench", bundle, "--seconds", 0, "--backend", "onnxruntime")
+    assert "eager" in run("bench", bundle, "--seconds", 0, "--backend", "onnxruntime", "--baseline", "eager", "--quick")
     if name == "maxdeeplab-tiny":  # Its own panoptic files, taken as the truth, score 100.
         truth = tmp_path / "out.panoptic.json"
         run("eval", bundle, "--images", builtin.IMAGES, "--annotations", truth, "--json", tmp_path / "pq.json")

@@ -39,7 +39,7 @@ def both_results(build, bundle, *paths):
     return json.loads(python.read_text()), json.loads(cpp.read_text())
 
 
-@pytest.mark.parametrize("model", [*builtin.MODELS, "fcos"])
+@pytest.mark.parametrize("model", [*builtin.MODELS, "fcos", "keypoints"])
 def test_every_family_gives_the_json_of_deploycc_predict(build, builtin_bundle, model, tmp_path):
     bundle, pictures = with_mock_engine(builtin_bundle(model), tmp_path / "bundle"), tmp_path / "pictures"
     pictures.mkdir()

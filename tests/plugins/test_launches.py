@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 from bench.gpu.cpp_probe import Probe
-from deploycc.bundle.manifest import Form, Postprocess, Resampler
+from deploycc.bundle.manifest import Form, Resampler
 from deploycc.cuda import Stream, find_gpu, require_gpu
 from deploycc.engine.plugin_library import PLUGINS
-from deploycc.forms import form_of
 from deploycc.forms.plans import paste_parameters, paste_plan, place_plan
 from deploycc.ops import Op, PluginOp
 from deploycc.ops.resize_pad import resize_parameters, resize_plan
@@ -45,6 +44,8 @@ def op_cases():
         yield cases.box_nms_case(0, rois=n, classes=5, **common)
         yield cases.top_k_case(0, lengths=(100 * n, 7), k=n, batch=batch)
         yield cases.class_nms_case(0, rows=n, classes=4, batch=batch)
+        yield cases.keypoints_case(0, rows=n, joints=3, side=8, canvas=canvas, dtype=dtype)
+        yield cases.onnx_nms_case(0, rows=n, classes=4, batch=batch)
         for kind in ("given", "product", "dynamic", "levels"):
             yield cases.mask_nms_case(0, kind, grids=(5, 4, 3), size=small, classes=3, **common)
         thresholds = {"class_threshold": 0.7, "pixel_threshold": 0.4, "thing_area": 0, "stuff_area": 0}
@@ -60,20 +61,21 @@ def op_jobs():
     plans = [(plan_for(*case), [tuple(tensor.shape) for tensor in case.inputs]) for case in op_cases()]
     ours = (kind for kind in Op._kinds.values() if kind.__module__.startswith("deploycc."))
     ops = {kind.__name__ for kind in ours if issubclass(kind, PluginOp) and not inspect.isabstract(kind)}
-    assert {plan.op for plan, _ in plans} == ops, "an op has no case here"
+    assert {plan.op for plan, _ in plans} == ops - {"StoredOp"}, "an op has no case here"
     return [(mock_compiled(plan, ARCHITECTURES), plan.bind(shapes)) for plan, shapes in plans]
 
 
 def runtime_jobs():
+    from bench.cases import form_case
+
     for source, size, canvas, count in [((5, 9), (20, 36), (32, 64), 0), ((3000, 4001), (800, 1066), (800, 1088), 9)]:
         sizes = resize_parameters(np.empty((*source, 0)), size, canvas)
         for plan in map(resize_plan, get_args(Resampler)):
             yield plan, plan.bind([(source[0], 3 * source[1] + 5)]) | sizes
-        for name in get_args(Form):
-            extent = {"box_masks": {"mask_size": 28}, "map_masks": {"mask_stride": 4}, "polygons": {"rays": 36}}
-            form = form_of(Postprocess(score_threshold=0, max_detections=10, form=name, **extent.get(name, {})))
+        for name in (*get_args(Form), "sampled_masks"):
+            form, _ = form_case(0, name, k=10, count=0, size=(8, 8))
             sizes = paste_parameters(size, source) | {"count": count, "crop_bytes": count * 123_456}
-            for plan in [place_plan(form), *([paste_plan(form)] if form.output else [])]:
+            for plan in [place_plan(form), *([paste_plan(form)] if form.has_masks else [])]:
                 shapes = [form.spec(canvas).shape if slot.name == form.output else slot.shape for slot in plan.inputs]
                 yield plan, plan.bind(shapes) | sizes
 

@@ -2,6 +2,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision.models.detection.fcos import FCOS, FCOSHead
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
 
 from deploycc import builtin
 
@@ -50,3 +51,20 @@ def small_fcos():
     head.regression_head.bbox_reg.bias.fill_(3)
     settings = {"min_size": 128, "max_size": 192, "topk_candidates": 40, "detections_per_img": 20}
     return FCOS(backbone, 4, head=head, **settings).eval()
+
+
+@torch.no_grad()
+def small_rcnn(keypoints=0):
+    """torchvision's Faster R-CNN from the built-in Mask R-CNN's trained parts, or Keypoint R-CNN with a seeded head."""
+    torch.manual_seed(0)
+    model = toy_model()
+    heads = model.roi_heads
+    if keypoints:
+        heads.keypoint_roi_pool = heads.mask_roi_pool
+        heads.keypoint_head = KeypointRCNNHeads(model.backbone.out_channels, [16, 16])
+        heads.keypoint_predictor = KeypointRCNNPredictor(16, keypoints)
+    heads.mask_roi_pool = heads.mask_head = heads.mask_predictor = None
+    return model.eval()
+
+
+MADE_HERE = {"fcos": small_fcos, "keypoints": lambda: small_rcnn(keypoints=8)}

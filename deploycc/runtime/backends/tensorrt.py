@@ -17,6 +17,7 @@ from deploycc.forms.plans import RuntimePlans, paste_parameters, unpack
 from deploycc.ops.resize_pad import resize_parameters
 from deploycc.plans.builder import ceil_div, power_of_two
 from deploycc.plans.launcher import Launcher
+from deploycc.plans.reader import read_plans
 from deploycc.plans.schema import Plan
 from deploycc.runtime.backends.base import Arrays, Backend
 from deploycc.runtime.detections import Detections
@@ -85,7 +86,7 @@ class TensorRtBackend(Backend):
         manifest, limits = bundle.manifest, bundle.manifest.limits
         super().__init__(manifest.postprocess)
         self.precision, self.device, self.batch_size = record.precision, gpu.name, limits.max_batch
-        plans = RuntimePlans.model_validate_json(bundle.file(record.kernels).read_bytes())
+        plans = read_plans(RuntimePlans, bundle.file(record.kernels).read_bytes())
         self._inputs = manifest.inputs
 
         self.stream = stream = Stream(gpu)
