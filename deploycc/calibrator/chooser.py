@@ -1,6 +1,6 @@
 """Choose each layer's precision: by rule first, and then by moving layers out of INT8 until the guard passes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Literal
 
@@ -52,25 +52,30 @@ class Chooser:
             )
         return half
 
-    def _search(self, target: Target, ranked: Sequence[str], calibration: Calibration) -> tuple[int, Ap | None]:
-        """How many of the layers, most sensitive first, must leave INT8, and the accuracy then."""
+    def _search(
+        self, target: Target, names: Sequence[str], harm: Callable[[], Mapping[str, float]], calibration: Calibration
+    ) -> tuple[list[str], int, Ap | None]:
+        """The layers, the most harmful first; how many of them must leave INT8; and the accuracy then."""
+
+        def ranked(count: int) -> list[str]:
+            return sorted(names, key=lambda name: -harm()[name]) if count else [*names]
 
         @cache
         def without(count: int) -> Ap | None:
-            trial = calibration.model_copy(update={"int8_layers": {target: tuple(ranked[count:])}})
+            trial = calibration.model_copy(update={"int8_layers": {target: tuple(ranked(count)[count:])}})
             return self._measure(ON_CPU[target], trial, f" less {count} layers" * (count > 0))
 
-        moved = fewest(lambda count: self._drop(without(count)) <= self._max_drop, len(ranked) - 1) if ranked else None
+        moved = fewest(lambda count: self._drop(without(count)) <= self._max_drop, len(names) - 1) if names else None
         if moved is None:
             found = "suits no layer"
-            if ranked:
+            if names:
                 loss = f"{self._drop(without(0)):.1f} {self._metric}"
                 found = f"loses {loss}, and over {self._max_drop:g} even with one layer"
             raise DeployccError(
                 f"INT8 for {TITLES[target]} {found}, so the bundle is unchanged. Try more samples or another "
                 "--method, raise --max-drop, or use --precision fp16."
             )
-        return moved, without(moved)
+        return ranked(moved), moved, without(moved)
 
     def choose(
         self, samples: Sequence[Sample], few: Sequence[Sample], *, int8: bool
@@ -98,11 +103,18 @@ class Chooser:
         costs = {name: layers.multiply_adds(nodes, statistics) for name, nodes in dense.items()}
         shares = {name: cost / (sum(costs.values()) or 1) for name, cost in costs.items()}
 
+        @cache
+        def harm() -> Mapping[str, float]:
+            """AP is too coarse to rank layers by, but raw outputs are not. Squared errors add up."""
+            if not isinstance(self._judge, TensorJudge):
+                return sensitivity
+            effects = self._judge.effects(sensitivity, calibration, few)
+            return {name: error**2 / max(costs[name], 1) for name, error in effects.items()}
+
         chosen: dict[Target, tuple[str, ...]] = {}
         for target in targets:
-            ranked = [name for name in candidates if placements[name][target].precision == "int8"]
-            ranked.sort(key=lambda name: -sensitivity[name])
-            moved, ap = self._search(target, ranked, calibration)
+            names = [name for name in candidates if placements[name][target].precision == "int8"]
+            ranked, moved, ap = self._search(target, names, harm, calibration)
             for name in ranked[:moved]:
                 placements[name][target] = Placement(precision=_FALLBACK[target], reason=GUARD_REASON)
             chosen[target] = tuple(ranked[moved:])

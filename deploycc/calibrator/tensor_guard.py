@@ -1,6 +1,9 @@
 """The accuracy guard for raw outputs."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from deploycc import progress
 from deploycc.bundle.calibration import Calibration
@@ -11,6 +14,8 @@ from deploycc.runtime.backends.onnxruntime import open_session
 from deploycc.surgery.padding import trim
 from deploycc.tensors.compare import compare
 from deploycc.tensors.samples import Arrays, Sample, read_sample
+
+_RUNS, _SPLITS, _RANKING_SAMPLES = 8, 4, 2
 
 
 class TensorJudge:
@@ -30,3 +35,31 @@ class TensorJudge:
         pairs = zip(self._expected, self._outputs(precision, calibration, note), strict=True)
         found = compare((str(number), *pair) for number, pair in enumerate(pairs))
         return Ap(agreement=max(0, 100 - 100 * max(each.error for each in found.values())))
+
+    def effects(
+        self, noise: Mapping[str, float], calibration: Calibration, samples: Sequence[Sample]
+    ) -> dict[str, float]:
+        """From the noise that each layer adds in INT8, in graph order, to the error that it causes in the outputs.
+
+        What follows a layer may amplify its noise tenfold, or damp it. A run for each layer would take long, so runs of
+        layers are measured together, the worst are split again, and a run's error is shared out by noise.
+        """
+        judge = TensorJudge(self._bundle, samples[:_RANKING_SAMPLES])
+
+        def measured(names: Sequence[str], parts: int) -> dict[tuple[str, ...], float]:
+            found = {}
+            for part in np.array_split(np.array(names, object), min(parts, len(names))):
+                trial = calibration.model_copy(update={"int8_layers": {"tensorrt": tuple(part)}})
+                found[tuple(part)] = 100 - judge.measure("int8-tensorrt", trial, f" in {len(part)} layers").held
+            return found
+
+        errors = measured([*noise], _RUNS)
+        for _ in range(_SPLITS):
+            if worst := max((run for run in errors if len(run) > 1), key=errors.__getitem__, default=None):
+                del errors[worst]
+                errors |= measured(worst, 2)
+        return {
+            name: error * noise[name] / (math.hypot(*(noise[each] for each in run)) or 1)
+            for run, error in errors.items()
+            for name in run
+        }

@@ -70,7 +70,7 @@ export = _together(
         multiple=True,
         callback=_by_name,
         metavar="NAME=SHAPE[:TYPE]",
-        help="Compile any module with raw tensors, or give an ONNX file's ranges: pixels=1..8,3,224,224. Repeat for more.",
+        help="An input of any module or ONNX file, such as pixels=1..8,3,224,224; repeat for more.",
     ),
     click.option(
         "--normalize",

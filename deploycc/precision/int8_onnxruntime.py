@@ -36,13 +36,19 @@ def quantize_for_onnxruntime(graph: gs.Graph, calibration: Calibration) -> None:
     def mark(tensor: gs.Tensor) -> None:
         points.setdefault(tensor.name, (tensor, *_asymmetric(*calibration.ranges[tensor.name])))
 
+    born: set[str] = set()  # The tensors that exist only as integers. Any other keeps its floats for float readers.
+    fused: set[int] = set()  # The nodes that work on integers.
     for node in graph.nodes:
         adds = node.op == "Add" and all(tensor.name in points for tensor in node.inputs)
         if id(node) in int8 or (adds and layers.after(node.outputs[0], "Relu").name in calibration.ranges):
+            fused.add(id(node))
             mark(node.inputs[0])
             if node.op != "MatMul":  # That fuses with a float result, which its bias and a transformer's norms want.
-                mark(layers.after(node.outputs[0], "Relu"))  # With a range from zero, Q itself is the ReLU.
-        elif layers.keeps_values(node) and node.inputs[0].name in points:
+                mark(result := layers.after(node.outputs[0], "Relu"))  # With a range from zero, Q itself is the ReLU.
+                born.add(result.name)
+        elif layers.keeps_values(node) and node.inputs[0].name in born:
+            born.add(node.outputs[0].name)
+            fused.add(id(node))
             points[node.outputs[0].name] = (node.outputs[0], *points[node.inputs[0].name][1:])
 
     for name, nodes in chosen.items():
@@ -62,7 +68,7 @@ def quantize_for_onnxruntime(graph: gs.Graph, calibration: Calibration) -> None:
     for tensor, scale, zero in points.values():
         users, values = list(tensor.outputs), qdq.quantize(graph, tensor, scale, zero)
         restored = qdq.dequantize(graph, values, scale, zero)
-        for user in users:
+        for user in (user for user in users if tensor.name in born or id(user) in fused):
             # A shape is read off the integers, which leaves the floats with no reader to keep them alive.
             replacement = values if user.op == "Shape" else restored
             user.inputs = [replacement if item is tensor else item for item in user.inputs]

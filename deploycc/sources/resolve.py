@@ -140,7 +140,7 @@ def _from_checkpoint(path: Path, config: StrPath | None) -> nn.Module:
     first = next(iter(checkpoint.state))
     raise InputError(
         f"{path} is not a supported model: its first weight is {first}. {_SUPPORTED}. "
-        "For any other, give a `file.py:function` that builds it, with this file as --weights and its shapes as --input."
+        "For any other, give a `file.py:function` that builds it, with --input, and this file as --weights."
     )
 
 

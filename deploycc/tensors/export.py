@@ -21,6 +21,7 @@ from deploycc.errors import DeployccError, InputError
 from deploycc.files import StrPath, sha256
 from deploycc.precision.fp16 import FP16_MAX
 from deploycc.surgery.affine import fold_affine
+from deploycc.surgery.attention import move_nan_guards
 from deploycc.surgery.foreign import adopt
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.tensors import onnx_file
@@ -118,6 +119,7 @@ def _finished(model: onnx.ModelProto) -> onnx.ModelProto:
     """Every node has a name of its own. No op writes an output itself, since FP16 or INT8 would change its type."""
     graph = to_graph(onnx.shape_inference.infer_shapes(model, data_prop=True))
     fold_affine(graph)
+    move_nan_guards(graph)
     taken = set()
     for number, node in enumerate(graph.nodes):
         node.name = node.name if node.name and node.name not in taken else f"{node.op}@{number}"

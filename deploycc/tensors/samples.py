@@ -155,7 +155,7 @@ def usual_sample(inputs: Mapping[str, Input], photos: Photos | None, examples: A
 def _seeded(
     inputs: Mapping[str, Input], shapes: Iterable[tuple[int, ...]], photos: Photos | None, examples: Arrays, seed: int
 ) -> Arrays:
-    """The values are the `examples`, or built-in pictures, or else lie in 0..1, which is valid as a mask or an index."""
+    """The values are the `examples`, or built-in pictures, or else in 0..1, which suits a mask or an index."""
     random, pictures, sample = np.random.default_rng(seed), sorted(builtin.IMAGES.iterdir()), {}
     for (name, spec), shape in zip(inputs.items(), shapes, strict=True):
         if name in examples:

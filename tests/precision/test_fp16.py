@@ -29,7 +29,7 @@ ONE = "float[1,1,1,1] w = {1.0}"
 
 def test_the_simulation_rounds_between_layers():
     """In FP32 throughout, adding and then subtracting 2048 would change nothing."""
-    graph = graph_of("a = Conv(x, w) b = Add(a, k) c = Sub(b, k) y = Identity(c)", ONE + ", float k = {2048.0}")
+    graph = graph_of("a = Conv(x, w) b = Add(a, k) c = Sub(b, k) y = Conv(c, w)", ONE + ", float k = {2048.0}")
     assert run_fp16(graph, [0.5, 1.5, 2, 2.5]).tolist() == [0, 2, 2, 2]
 
 
