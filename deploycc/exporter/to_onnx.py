@@ -10,17 +10,19 @@ import onnx
 import onnx.inliner
 import onnxscript
 import torch
+import torchvision  # noqa: F401 (it registers its operators)
 from onnx.defs import OpSchema
 from torch import nn
 
 from deploycc import __version__
 from deploycc.bundle.manifest import Preprocess
 from deploycc.errors import DeployccError, InputError, first_line
-from deploycc.exporter.user_ops import store_user_ops
+from deploycc.exporter.user_ops import store_user_ops, warn_of_missing_bodies
 from deploycc.models import input_names
 from deploycc.ops import Op, torch_op  # noqa: F401 (it registers the operator)
 from deploycc.ops.body import OPSET
 from deploycc.ops.nodes import ATTRIBUTE, DOMAIN, attach_bodies
+from deploycc.ops.suppression import fp32_threshold
 from deploycc.plans.builder import Spec
 
 _OP_TYPES = ["tensor(float)", "tensor(int32)", "tensor(int64)", "tensor(float16)", "tensor(int8)"]
@@ -65,7 +67,10 @@ def trace(
                 input_names=inputs,
                 output_names=outputs,
                 opset_version=OPSET,
-                custom_translation_table={torch.ops.deploycc.run.default: _op_node},
+                custom_translation_table={
+                    torch.ops.deploycc.run.default: _op_node,
+                    torch.ops.torchvision.nms.default: _nms_node,
+                },
                 verbose=False,
             )
     except DeployccError:
@@ -83,6 +88,7 @@ def trace(
         model = onnx.inliner.inline_local_functions(model)
     _drop_notes(model)
     attach_bodies(model)
+    warn_of_missing_bodies(model)
     return model
 
 
@@ -103,6 +109,21 @@ def _op_node(inputs: Sequence[Any], op: str) -> Any:
     )
     results = onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, 1), schema.name, schema)(*inputs, **{ATTRIBUTE: op})
     return [results] if count == 1 else results
+
+
+def _nms_node(boxes: Any, scores: Any, iou_threshold: float) -> Any:
+    """torchvision's NMS exactly. There a box that is inside out overlaps nothing, while ONNX would turn it round."""
+    op = onnxscript.opset19
+    boxes, scores = (op.Cast(value, to=onnx.TensorProto.FLOAT) for value in (boxes, scores))
+    x1, y1, x2, y2 = (op.Slice(boxes, [at], [at + 1], [1]) for at in range(4))
+    boxes = op.Where(op.Or(op.Less(x2, x1), op.Less(y2, y1)), op.Constant(value_float=0.0), boxes)
+    selected = op.NonMaxSuppression(
+        op.Unsqueeze(boxes, [0]),
+        op.Unsqueeze(scores, [0, 1]),
+        op.Constant(value_ints=[2**63 - 1]),
+        op.Constant(value_floats=[fp32_threshold(iou_threshold)]),
+    )
+    return op.Gather(selected, op.Constant(value_int=2), axis=1)
 
 
 def _drop_notes(model: onnx.ModelProto) -> None:

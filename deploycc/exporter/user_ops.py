@@ -1,7 +1,7 @@
 """Make a traced model independent of its owner's code: each of the user's ops becomes a `StoredOp`."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import onnx
@@ -13,6 +13,7 @@ from deploycc import progress
 from deploycc.errors import DeployccError, InputError, first_line
 from deploycc.ops import Op, PluginOp
 from deploycc.ops.body import Body
+from deploycc.ops.nodes import op_of
 from deploycc.ops.stored import StoredOp
 from deploycc.ops.torch_op import executed_by, results_of, spec_of
 from deploycc.plans.builder import Spec
@@ -38,6 +39,16 @@ def store_user_ops(program: torch.export.ExportedProgram, trace: Trace) -> None:
                 node.update_arg(1, stored[key])
         if stored:
             module.recompile()
+
+
+def warn_of_missing_bodies(model: onnx.ModelProto) -> None:
+    for op in {op.name: op for op in map(op_of, model.graph.node) if isinstance(op, StoredOp)}.values():
+        if not op.function:
+            (warnings.warn if progress.console.quiet else progress.note)(
+                f"{op.name} has no ONNX form. {op.why_no_function}. Engines with plugins can still be built. But the "
+                "onnxruntime backend, INT8, --no-plugins, and export's checks of the graph and of FP16's range need a "
+                "reference that exports, or a `body` (docs/plugins.md). Run `deploycc verify` on a GPU."
+            )
 
 
 def _store(op: Op, tensors: Sequence[Tensor], trace: Trace) -> StoredOp:
@@ -76,11 +87,6 @@ def _store(op: Op, tensors: Sequence[Tensor], trace: Trace) -> StoredOp:
             form = {"function": _derived(op, tensors, trace).SerializeToString()}
         except InputError as error:
             form = {"why_no_function": str(error).rstrip(".")}
-            progress.note(
-                f"{name} has no ONNX form. {error} Engines with plugins can still be built. But the onnxruntime "
-                "backend, INT8, --no-plugins, and export's checks of the graph and of FP16's range need a reference "
-                "that exports, or a `body` (docs/plugins.md). Run `deploycc verify` on a GPU."
-            )
     return StoredOp(
         name=name,
         origin=op.dumps(),
@@ -110,11 +116,11 @@ def _written(op: Op, count: int) -> onnx.FunctionProto:
 class _Reference(nn.Module):
     def __init__(self, op: Op) -> None:
         super().__init__()
-        self._reference = partial(results_of, op)
+        self._op = op
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with executed_by(results_of):  # Ops that the reference calls are spelled out too.
-            return tuple(self._reference(inputs))
+            return tuple(results_of(self._op, inputs))
 
 
 def _derived(op: Op, tensors: Sequence[Tensor], trace: Trace) -> onnx.FunctionProto:

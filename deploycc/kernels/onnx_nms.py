@@ -7,7 +7,7 @@ far, so memory is linear in the boxes: a one-stage detector has 25,000 for each 
 import triton
 import triton.language as tl
 
-from deploycc.kernels.common import key_index, load_boxes, overlaps, pack_key, store_boxes
+from deploycc.kernels.common import exceeds, iou_limit, key_index, load_boxes, pack_key, store_boxes
 from deploycc.kernels.top_k import rank_block
 
 
@@ -67,10 +67,10 @@ def _corners(box: tl.tuple, CENTERS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _pairs(a: tl.tuple, b: tl.tuple, threshold: tl.tensor) -> tl.tensor:
+def _pairs(a: tl.tuple, b: tl.tuple, threshold: tl.tuple) -> tl.tensor:
     """[a, b]: whether the two overlap by more than the threshold."""
     rows = (a[0][:, None], a[1][:, None], a[2][:, None], a[3][:, None])
-    return overlaps(rows, (b[0][None, :], b[1][None, :], b[2][None, :], b[3][None, :]), threshold)
+    return exceeds(rows, (b[0][None, :], b[1][None, :], b[2][None, :], b[3][None, :]), threshold)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def keep_boxes(
     kept_boxes += segment * k * 4
     total = tl.load(found + segment)
     most = tl.maximum(tl.minimum(tl.load(cap), k), 0).to(tl.int32)
-    threshold = tl.maximum(tl.load(iou_threshold), 0.0)  # Boxes that do not meet never suppress.
+    threshold = iou_limit(tl.maximum(tl.load(iou_threshold), 0.0))  # Boxes that do not meet never suppress.
     lane = tl.arange(0, BLOCK)
     count = 0
     start = 0

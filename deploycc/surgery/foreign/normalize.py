@@ -8,9 +8,10 @@ from onnx import helper
 from deploycc.errors import InputError, first_line
 from deploycc.ops.body import OPSET
 from deploycc.ops.nodes import DOMAIN, opset_of
-from deploycc.surgery.foreign.view import View, attribute, describe, operand, standard, walk
+from deploycc.surgery.foreign.view import View, attribute, describe, listed, operand, standard, walk
 
 _IR_VERSION = 10
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
 _LAST_POOLING_OPSET = 21  # The next only adds types, but ONNX Runtime has no RoI pooling for it.
 
 
@@ -42,7 +43,22 @@ def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model itself, unless ONNX Runtime needs it in an earlier opset."""
+    """The model as ONNX Runtime can load it, which is usually as it is."""
+    local = {(function.domain, function.name) for function in model.functions}
+    custom = [
+        describe(node)
+        for node in walk(model.graph)
+        if not (standard(node) or node.domain.startswith(_RUNTIME_DOMAINS) or (node.domain, node.op_type) in local)
+    ]
+    if custom:
+        raise InputError(
+            f"The model has custom operators, whose code is not in the file: {listed(custom)}. Export it for standard "
+            "ONNX, or give deploycc the module, with each as an op of your own (docs/plugins.md)."
+        )
+    return _with_pooling(model)
+
+
+def _with_pooling(model: onnx.ModelProto) -> onnx.ModelProto:
     nodes = (*walk(model.graph), *(node for function in model.functions for node in function.node))
     if opset_of(model) > _LAST_POOLING_OPSET and any(standard(node) in ("RoiAlign", "MaxRoiPool") for node in nodes):
         return _converted(flattened(model), _LAST_POOLING_OPSET)
@@ -52,7 +68,7 @@ def runnable(model: onnx.ModelProto) -> onnx.ModelProto:
 def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     """In the opset that ops' bodies and quantization need, unless the model's own is newer."""
     if (opset := opset_of(model)) >= OPSET:
-        return runnable(model)
+        return _with_pooling(model)
     model = _converted(model, OPSET)
     if opset < 11:
         _keep_old_resizing(model.graph)

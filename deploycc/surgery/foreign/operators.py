@@ -14,14 +14,13 @@ from deploycc.errors import InputError
 from deploycc.ops.nodes import op_of
 from deploycc.ops.suppression import TENSORRT_MAX_TOP_K
 from deploycc.plans.schema import PLUGIN_NAME
-from deploycc.surgery.foreign.view import View, attribute, describe, operand, standard, subgraphs, walk
+from deploycc.surgery.foreign.view import View, attribute, describe, listed, operand, standard, subgraphs, walk
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.markers import bypass_markers
 from deploycc.surgery.plugins import insert_plugins
 from deploycc.worker import Worker
 
 _BUILT_IN_NMS_CANDIDATES = 5000  # For each image, all classes together. It drops the rest without a word.
-_NODES_SHOWN = 5
 _OWN_OP = "Write it with other operators, or as an op of your own (docs/plugins.md)."
 _MASK = "Keep shapes fixed: mask with `torch.where` or take a `topk`, in place of indexing by a condition."
 _LISTS = "Use tensors in place of lists, or export with `torch.onnx.export(..., dynamo=True)`, which unrolls them."
@@ -54,8 +53,8 @@ def check_operators(model: onnx.ModelProto, library: Library) -> None:
     unknown, errors = _ask_parser(model, library) if (asked := library in installed()) else ([], [])
     faults = [*_known_faults(model.graph, library, parses=asked and not errors)]
     if errors:
-        listed = {node.op_type for node, _ in faults}
-        faults += [(node, "no such operator") for node in nodes if node.op_type in {*unknown} - listed]
+        known = {node.op_type for node, _ in faults}
+        faults += [(node, "no such operator") for node in nodes if node.op_type in {*unknown} - known]
     unplaced = []
     for name, kind, text in errors:
         if any(node.op_type == kind or not kind for node, _ in faults):
@@ -70,12 +69,7 @@ def check_operators(model: onnx.ModelProto, library: Library) -> None:
     groups: dict[tuple[str, str], list[str]] = {}
     for node, why in faults:
         groups.setdefault((why, _CURES.get(standard(node), _OWN_OP)), []).append(describe(node))
-    lines = [
-        f"- {', '.join(names[:_NODES_SHOWN])}"
-        + f" and {len(names) - _NODES_SHOWN} more" * (len(names) > _NODES_SHOWN)
-        + f": {why.rstrip('.')}. {cure}"
-        for (why, cure), names in groups.items()
-    ]
+    lines = [f"- {listed(names)}: {why.rstrip('.')}. {cure}" for (why, cure), names in groups.items()]
     raise InputError("\n".join([f"{TITLES[library]} cannot take these nodes:", *lines, *unplaced]))
 
 

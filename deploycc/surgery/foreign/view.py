@@ -1,6 +1,6 @@
 """Questions about a graph that someone else wrote, where names may be missing and shapes unknown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -27,6 +27,10 @@ def operand(node: onnx.NodeProto, at: int) -> str:
 def describe(node: onnx.NodeProto) -> str:
     kind = standard(node) or f"{node.domain}::{node.op_type}"
     return f"{kind} {node.name!r}" if node.name else f"the {kind} that makes {next(iter(node.output), '')!r}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
