@@ -13,6 +13,7 @@ from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PanopticMerge, Pl
 from deploycc.ops.keypoints import Keypoints
 from deploycc.ops.mask_makers import DynamicMasks, GivenMasks, MaskMaker, ProductMasks
 from deploycc.ops.mask_nms import MaskSelection
+from deploycc.ops.onnx_nms import OnnxNms
 
 
 class Case(NamedTuple):
@@ -146,6 +147,17 @@ def class_nms_case(seed: int, *, rows: int, classes: int, share: float = 0.3, ba
     boxes = random_boxes(random, batch * rows, (800, 1344)).view(batch, rows, 4)
     scores = (torch.rand(batch, rows, classes, generator=random) - 1 + share).relu()
     return Case(ClassNms(**{"iou_threshold": 0.3, "max_detections": 100, **settings}), [boxes, scores])
+
+
+def onnx_nms_case(
+    seed: int, *, rows: int, classes: int, batch: int = 2, score_threshold: float | None = None, **settings: Any
+) -> Case:
+    """Each class keeps at most 100."""
+    random = torch.Generator().manual_seed(seed)
+    boxes = random_boxes(random, batch * rows, (800, 1344)).view(batch, rows, 4)
+    scalars = [torch.tensor([rows]).int(), torch.tensor([100]), torch.tensor([0.5])]
+    scalars += [] if score_threshold is None else [torch.tensor([score_threshold])]
+    return Case(OnnxNms(limit=100, **settings), [boxes, torch.rand(batch, classes, rows, generator=random), *scalars])
 
 
 def _blobs(random: torch.Generator, batch: int, count: int, size: tuple[int, int]) -> Tensor:

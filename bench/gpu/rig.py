@@ -1,8 +1,9 @@
 """What the stages share: the models, the pictures, and launching compiled plans on PyTorch's tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,32 @@ from torch import Tensor, nn
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 from deploycc import builtin
-from deploycc.cuda import require_gpu
+from deploycc.cuda import Stream, require_gpu
 from deploycc.ops import LevelTopK, Marker, MaskNms, Op, PluginOp, Stage
+from deploycc.ops.keypoints import Keypoints
 from deploycc.ops.mask_makers import DynamicMasks
+from deploycc.ops.onnx_nms import OnnxNms
 from deploycc.ops.panoptic_merge import PanopticMerge
 from deploycc.ops.torch_op import executed_by, spec_of
 from deploycc.plans.builder import Spec
 from deploycc.plans.compile import compile_plans
 from deploycc.plans.launcher import Launcher
 from deploycc.plans.layouts import memory_shape
-from deploycc.plans.schema import Layout, Plan
+from deploycc.plans.schema import Layout, Plan, Variant
+from deploycc.plans.tuning import choices_for, tuned
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import resolve, wrap
 
 Findings = Iterator[tuple[str, Any]]
+
+
+@contextmanager
+def gpu_session(*, timing: bool) -> Iterator[None]:
+    """The GPU's context, and its tuning. Timings leave PyTorch at its best, and checks need FP32 to mean FP32."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = timing
+    gpu = require_gpu()
+    with Stream(gpu).active(), tuned(choices_for([gpu.sm])):
+        yield
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,37 @@ class Rig:
 
         return replay
 
-    def launch(
+    def milliseconds(self, work: Callable[[], Any], *, capture: bool) -> Callable[[], float]:
+        """A function that runs `work` and returns its time by CUDA events. `capture` replays it as a CUDA graph."""
+        repeats = 1 if self.toy else 10  # Spreads the cost of starting and of waiting for the GPU.
+
+        def repeated() -> None:
+            for _ in range(repeats):
+                work()
+
+        run = self.captured(repeated) if capture else repeated
+
+        def timed() -> float:
+            start, end = (_HostEvent() if self.toy else torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            run()
+            end.record()
+            self.synchronize()
+            return start.elapsed_time(end) / repeats  # type: ignore[arg-type]
+
+        return timed
+
+    def race(self, clocks: Mapping[str, Callable[[], float]], share: float = 1) -> dict[str, float]:
+        """The median of each of `milliseconds`' functions, which take turns for this share of `seconds`."""
+        rounds: list[list[float]] = []
+        for clock in () if self.toy else clocks.values():
+            clock()  # To warm up.
+        deadline = time.monotonic() + share * self.seconds
+        while len(rounds) < (1 if self.toy else 5) or time.monotonic() < deadline:
+            rounds.append([clock() for clock in clocks.values()])
+        return dict(zip(clocks, np.median(rounds, 0).tolist(), strict=True))
+
+    def bind(
         self,
         plan: Plan,
         inputs: Sequence[Tensor],
@@ -98,23 +141,27 @@ class Rig:
         *,
         dirty: bool = False,
         **parameters: int,
-    ) -> list[Tensor]:
-        """Run a plan's compiled kernels on PyTorch's stream. With `dirty`, fresh memory holds 0xFF."""
+    ) -> "Bound":
+        """Lay out a plan's memory. With `dirty`, what is fresh holds 0xFF."""
 
         def allocate(shape: tuple[int, ...], dtype: str) -> Tensor:
             tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
-            return tensor.view(torch.uint8).fill_(0xFF).view(tensor.dtype) if dirty and tensor.numel() else tensor
+            if dirty:
+                tensor.view(-1).view(torch.uint8).fill_(0xFF)
+            return tensor
 
         sizes = plan.bind([tensor.shape for tensor in inputs]) | parameters
         chosen = plan.variants[variant]
         stored = [_to_memory(tensor, layout) for tensor, layout in zip(inputs, chosen.layouts, strict=False)]
-        shapes, layouts = [slot.dims(sizes) for slot in plan.outputs], chosen.layouts[len(inputs) :]
-        outputs = [*map(allocate, map(memory_shape, shapes, layouts), (slot.dtype for slot in plan.outputs))]
-        stored += outputs
-        workspace = allocate((plan.workspace(sizes)[1],), "uint8")
-        stream = 0 if self.toy else torch.cuda.current_stream().cuda_stream
-        _launcher(plan).launch([tensor.data_ptr() for tensor in stored], sizes, stream, workspace.data_ptr(), chosen)
-        return [*map(_from_memory, outputs, shapes, layouts)]
+        for slot, layout in zip(plan.outputs, chosen.layouts[len(inputs) :], strict=True):
+            stored.append(allocate(memory_shape(slot.dims(sizes), layout), slot.dtype))
+        return Bound(_launcher(plan), chosen, sizes, stored, allocate((plan.workspace(sizes)[1],), "uint8"))
+
+    def launch(self, plan: Plan, inputs: Sequence[Tensor], variant: int = 0, **options: Any) -> list[Tensor]:
+        """Run a plan once, with the options of `bind`."""
+        bound = self.bind(plan, inputs, variant, **options)
+        bound.launch()
+        return bound.outputs()
 
     def with_plans(self, source: Source, dtype: torch.dtype) -> Callable[[Tensor, Tensor], tuple[Tensor, ...]]:
         """The deployable module with PyTorch's dense layers in `dtype`, and our kernels for its ops."""
@@ -140,17 +187,53 @@ class Rig:
         return run
 
 
+@dataclass(frozen=True)
+class Bound:
+    """A plan with its tensors in place."""
+
+    launcher: Launcher
+    variant: Variant
+    sizes: Mapping[str, int]
+    tensors: Sequence[Tensor]  # The inputs and then the outputs, as they lie in memory.
+    workspace: Tensor
+
+    def launch(self, first: int | None = None) -> None:
+        """Queue the compiled kernels, or only the `first` few, on PyTorch's stream."""
+        stream = torch.cuda.current_stream().cuda_stream if self.workspace.is_cuda else 0
+        variant = self.variant.model_copy(update={"launches": self.variant.launches[:first]})
+        addresses = [tensor.data_ptr() for tensor in self.tensors]
+        self.launcher.launch(addresses, self.sizes, stream, self.workspace.data_ptr(), variant)
+
+    def outputs(self) -> list[Tensor]:
+        """In their logical shapes. A linear one is the plan's own memory."""
+        slots = self.launcher.plan.outputs
+        shapes = [slot.dims(self.sizes) for slot in slots]
+        return [*map(_from_memory, self.tensors[-len(slots) :], shapes, self.variant.layouts[-len(slots) :])]
+
+
+class _HostEvent:
+    """The simulated GPU has finished its work when a launch returns."""
+
+    def record(self) -> None:
+        self.at = time.perf_counter()
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return 1000 * (end.at - self.at)
+
+
 def plan_for(op: PluginOp, inputs: Sequence[Tensor]) -> Plan:
     """With the batch and the image's size left open, as in an engine."""
 
     def opened(at: int, spec: Spec) -> Spec:
         if at in _constant_inputs(op, inputs):
             return spec
-        if len(spec.shape) == 4 and not isinstance(op, PanopticMerge):
+        if len(spec.shape) == 4 and not isinstance(op, PanopticMerge | Keypoints):
             return spec._replace(shape=(None, spec.shape[1], None, None))
+        if isinstance(op, OnnxNms):
+            return spec._replace(shape=[(None, None, 4), (None, None, None), (1,)][min(at, 2)])
         return spec._replace(shape=(None, None) if isinstance(op, LevelTopK) else (None, *spec.shape[1:]))
 
-    return _plan(op, *(opened(at, spec_of(tensor)) for at, tensor in enumerate(inputs)))
+    return op.plan(*(opened(at, spec_of(tensor)) for at, tensor in enumerate(inputs)))
 
 
 def _constant_inputs(op: PluginOp, inputs: Sequence[Tensor]) -> tuple[int, ...]:
@@ -159,18 +242,32 @@ def _constant_inputs(op: PluginOp, inputs: Sequence[Tensor]) -> tuple[int, ...]:
     return (1, len(inputs) - 1) if fixed else ()
 
 
-@cache
-def _plan(op: PluginOp, *specs: Any) -> Plan:
-    return op.plan(*specs)
+_LAUNCHERS: dict[str, Launcher] = {}  # By the JSON of the plan before it is compiled.
 
 
-_LAUNCHERS: dict[int, tuple[Plan, Launcher]] = {}  # By identity; holding the plan keeps that unique.
+def load_plans(plans: Sequence[Plan]) -> None:
+    """Compile those that are new, which is quicker for many at once, and load them."""
+    new = {key: plan for plan in plans if (key := plan.model_dump_json()) not in _LAUNCHERS}
+    compiled = compile_once([*new.values()], require_gpu().sm)
+    _LAUNCHERS.update(zip(new, map(Launcher, compiled), strict=True))
+
+
+def compile_once(plans: Sequence[Plan], sm: int) -> list[Plan]:
+    """`compile_plans`, with one job for a kernel that several of them share."""
+    kernels = {kernel.model_dump_json(): kernel for plan in plans for kernel in plan.kernels}
+    if not kernels:
+        return [*plans]
+    (pooled,) = compile_plans([plans[0].model_copy(update={"kernels": (*kernels.values(),)})], [sm])
+    compiled = dict(zip(kernels, pooled.kernels, strict=True))
+    return [
+        plan.model_copy(update={"kernels": tuple(compiled[kernel.model_dump_json()] for kernel in plan.kernels)})
+        for plan in plans
+    ]
 
 
 def _launcher(plan: Plan) -> Launcher:
-    if id(plan) not in _LAUNCHERS:
-        _LAUNCHERS[id(plan)] = plan, Launcher(*compile_plans([plan], [require_gpu().sm]))
-    return _LAUNCHERS[id(plan)][1]
+    load_plans([plan])
+    return _LAUNCHERS[plan.model_dump_json()]
 
 
 def _to_memory(tensor: Tensor, layout: Layout) -> Tensor:

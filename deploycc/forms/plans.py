@@ -114,9 +114,10 @@ def paste_plan(form: Form) -> Plan:
     offsets = plan.input("int64", (k + 1,), aligned=False, name="offsets")
     count, crop_bytes = builder.Size("count"), builder.Size("crop_bytes")
     crops = plan.output("uint8", (crop_bytes,), name="crops")
-    # Enough programs to fill a GPU, shared among the masks. Each loops until its mask is done.
-    programs = combine("min", ceil_div(crop_bytes, _RUNS * _ROW_ALIGNMENT), ceil_div(4096, combine("max", count, 1)))
     plan.variant()
+    runs = plan.tile(f"{_KERNELS}:paste_masks", BLOCK=(_RUNS, _RUNS // 2, _RUNS * 2))["BLOCK"]
+    # Enough programs to fill a GPU, shared among the masks. Each loops until its mask is done.
+    programs = combine("min", ceil_div(crop_bytes, runs * _ROW_ALIGNMENT), ceil_div(4096, combine("max", count, 1)))
     plan.launch(
         f"{_KERNELS}:paste_masks",
         (programs, count),
@@ -127,7 +128,7 @@ def paste_plan(form: Form) -> Plan:
         crops=crops,
         THRESHOLD=form.settings.mask_threshold,
         ROW_ALIGNMENT=_ROW_ALIGNMENT,
-        BLOCK=_RUNS,
+        BLOCK=runs,
     )
     return plan.finish()
 

@@ -102,3 +102,30 @@ def overlaps(a: tl.tuple, b: tl.tuple, THRESHOLD: tl.constexpr) -> tl.tensor:
     shared = width * height
     union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
     return tl.div_rn(shared, union) > THRESHOLD
+
+
+@triton.jit
+def iou_limit(threshold: tl.tensor) -> tl.tuple:
+    """For `exceeds`: minus the threshold, in two halves of 12 bits, and half the gap to the next FP32 value."""
+    whole = tl.cast(threshold, tl.float32)
+    bits = whole.to(tl.int32, bitcast=True)
+    high = (bits & -4096).to(tl.float32, bitcast=True)
+    return -high, high - whole, (bits & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-24
+
+
+@triton.jit
+def exceeds(a: tl.tuple, b: tl.tuple, limit: tl.tuple) -> tl.tensor:
+    """Whether IoU, rounded to FP32 as PyTorch's is, lies above the threshold.
+
+    A GPU divides exactly only with a branch, and calls a subroutine for the usual numerator of 0. But the quotient
+    rounds above t just when shared - t x union > half a gap x union. With both factors in halves, as in Dekker's
+    product, each term is exact, and so is each sum wherever the answer is close.
+    """
+    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
+    shared = width * tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
+    union = tl.abs(union)  # It is negative only if a box is inside out, and so shares nothing.
+    high = (union.to(tl.int32, bitcast=True) & -4096).to(tl.float32, bitcast=True)
+    low = union - high
+    excess = tl.fma(high, limit[1], tl.fma(low, limit[0], tl.fma(high, limit[0], shared)))
+    return tl.fma(low, limit[1], excess) > union * limit[2]

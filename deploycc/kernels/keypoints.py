@@ -37,7 +37,7 @@ def find_peaks(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile of rows is resized down by four loads, and then across by matrix products."""
+    """A tile of rows is resized down by four loads, and then across by four gathers."""
     joint, band = tl.program_id(0), tl.program_id(1)
     if tl.load(image_index + joint // J) >= 0:
         x1, y1, x2, y2 = load_box(boxes, joint // J)
@@ -52,12 +52,11 @@ def find_peaks(
                 rows += weight * tl.load(heatmaps + row * W + cell[None, :], (cell < W)[None, :], 0.0).to(tl.float32)
             left = 0
             while left < width:
-                x, across = left + tl.arange(0, COLUMNS)[None, :], tl.zeros((BLOCK_W, COLUMNS), tl.float32)
+                x, values = left + tl.arange(0, COLUMNS)[None, :], tl.full((ROWS, COLUMNS), 0, tl.float32)
                 for tap in tl.static_range(4):
                     column, share = _cubic_tap(x, width, W, tap)
-                    across += tl.where(cell[:, None] == column, share, 0.0)
-                values = tl.where(x < width, tl.dot(rows, across, input_precision="ieee"), -float("inf"))
-                value, at = tl.max(values, 1, return_indices=True)
+                    values += share * tl.gather(rows, tl.broadcast_to(column, (ROWS, COLUMNS)), 1)
+                value, at = tl.max(tl.where(x < width, values, -float("inf")), 1, return_indices=True)
                 best = tl.maximum(best, tl.where(y < height, pack_key(value, y * width + left + at), NO_KEY))
                 left += COLUMNS
             top += BANDS * ROWS

@@ -72,16 +72,17 @@ def measure_masks(
     BLOCK_MASKS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # It divides the number of pixels.
+    SHARERS: tl.constexpr,  # Programs for each tile of pixels. As neighbours in the grid, they find it in cache.
 ) -> None:
     WORDS: tl.constexpr = BLOCK_PIXELS // 32
-    image, pixels = tl.program_id(2), heights[0] * widths[0] // ALIGNMENT * ALIGNMENT
-    words = tl.cdiv(pixels, 32)
-    pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
-    word = tl.program_id(0) * WORDS + tl.arange(0, WORDS)[None, :]
+    image, pixels = tl.program_id(1), heights[0] * widths[0] // ALIGNMENT * ALIGNMENT
+    words, tile = (pixels + 31) // 32, tl.program_id(0) // SHARERS
+    pixel = tile * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    word = tile * WORDS + tl.arange(0, WORDS)[None, :]
     y, x = (pixel // widths[0])[None, :], (pixel % widths[0])[None, :]
     listed += image * (N + 1)
     total = tl.load(listed)
-    first = tl.program_id(1) * BLOCK_MASKS
+    first = tl.program_id(0) % SHARERS * BLOCK_MASKS
     while first < total:
         at = first + tl.arange(0, BLOCK_MASKS)
         number = tl.load(listed + 1 + at, at < total, -1)
@@ -116,7 +117,7 @@ def measure_masks(
             tl.atomic_min(extent + 2, tl.min(tl.where(inside, y, _FAR), 1), some, sem="relaxed")
             tl.atomic_max(extent + 3, tl.max(tl.where(inside, x + 1, 0), 1), some, sem="relaxed")
             tl.atomic_max(extent + 4, tl.max(tl.where(inside, y + 1, 0), 1), some, sem="relaxed")
-        first += tl.num_programs(1) * BLOCK_MASKS
+        first += SHARERS * BLOCK_MASKS
 
 
 @triton.jit
@@ -312,10 +313,11 @@ def write_masks(
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_MASKS: tl.constexpr,
     BLOCK_PIXELS: tl.constexpr,
-    ALIGNMENT: tl.constexpr,  # It divides the number of pixels.
+    ALIGNMENT: tl.constexpr,
+    SHARERS: tl.constexpr,  # They cover K.
 ) -> None:
-    image, row = tl.program_id(2), tl.program_id(1) * BLOCK_MASKS + tl.arange(0, BLOCK_MASKS)
-    pixel = tl.program_id(0) * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
+    image, row = tl.program_id(1), tl.program_id(0) % SHARERS * BLOCK_MASKS + tl.arange(0, BLOCK_MASKS)
+    pixel = tl.program_id(0) // SHARERS * BLOCK_PIXELS + tl.arange(0, BLOCK_PIXELS)
     pixels = heights[0] * widths[0] // ALIGNMENT * ALIGNMENT
     number = tl.load(winners + image * K + row, row < K, -1)
     soft = soft_masks(

@@ -10,12 +10,11 @@ import triton.language as tl
 from deploycc.kernels.common import (
     NO_KEY,
     decode_boxes,
+    exceeds,
+    iou_limit,
     key_index,
     key_score,
-    load_box,
     load_boxes,
-    overlaps,
-    pack_key,
     store_boxes,
 )
 
@@ -37,10 +36,10 @@ def overlap_matrix(
         row, better = first + tl.arange(0, BLOCK), word * 32 + bit
         a = load_boxes(boxes, segment * K + better, better < total)
         b = load_boxes(boxes, segment * K + row, row < total)
-        hit = overlaps(
+        hit = exceeds(
             (a[0][:, None], a[1][:, None], a[2][:, None], a[3][:, None]),
             (b[0][None, :], b[1][None, :], b[2][None, :], b[3][None, :]),
-            IOU_THRESHOLD,
+            iou_limit(IOU_THRESHOLD),
         )
         bits = (hit & (better[:, None] < row[None, :])).to(tl.int32) << bit[:, None]
         words = matrix + (segment * tl.num_programs(1) + word).to(tl.int64) * K
@@ -56,6 +55,7 @@ def sweep(
     kept: tl.tensor,  # [S, K] keys
     kept_counts: tl.tensor,  # [S]
     K: tl.constexpr,
+    ENOUGH: tl.constexpr,  # It may stop once it has kept so many.
     BLOCK: tl.constexpr,
 ) -> None:
     """Settle BLOCK boxes at a time, by iterating "kept unless a kept better box overlaps" to its fixed point.
@@ -64,6 +64,7 @@ def sweep(
     in the block, typically a handful, where a serial scan takes one step a box.
     """
     WORDS: tl.constexpr = BLOCK // 32
+    EARLIER: tl.constexpr = 8192 // BLOCK  # Words of earlier blocks that are read at once.
     segment = tl.program_id(0)
     matrix += segment.to(tl.int64) * ((K + 31) // 32 * K)
     kept_bits += segment * ((K + BLOCK - 1) // BLOCK * WORDS)
@@ -71,23 +72,23 @@ def sweep(
     lane = tl.arange(0, BLOCK)
     count = 0
     first = 0
-    while first < total:
+    while (first < total) & (count < ENOUGH):
         row = first + lane
         key = tl.load(keys + segment * K + row, row < total, NO_KEY)
-        hits = tl.zeros((WORDS, BLOCK), tl.int32)
+        alive = (key != NO_KEY).to(tl.int32)
         earlier = 0
-        while earlier < first:
-            word = earlier // 32 + tl.arange(0, WORDS)
-            tile = tl.load(matrix + word[:, None] * K + row[None, :], (row < total)[None, :], 0)
-            hits |= tile & tl.load(kept_bits + word)[:, None]
-            earlier += BLOCK
-        alive = ((key != NO_KEY) & (tl.max((hits != 0).to(tl.int32), 0) == 0)).to(tl.int32)
+        while earlier < first // 32:
+            word = earlier + tl.arange(0, EARLIER)[:, None]
+            tile = tl.load(matrix + word * K + row[None, :], (word < first // 32) & (row < total)[None, :], 0)
+            hits = tile & tl.load(kept_bits + word, word < first // 32, 0)
+            alive &= 1 - tl.max((hits != 0).to(tl.int32), 0)
+            earlier += EARLIER
 
         own = first // 32 + tl.arange(0, WORDS)
         below = (row < total)[None, :] & (own[:, None] * 32 <= row[None, :])
         block = tl.load(matrix + own[:, None] * K + row[None, :], below, 0)
         keep = alive
-        bits = tl.zeros((WORDS,), tl.int32)
+        bits = tl.full((WORDS,), 0, tl.int32)
         changed = 1
         while changed > 0:
             bits = tl.sum(tl.reshape(keep << (lane % 32), (WORDS, 32)), 1)
@@ -146,27 +147,35 @@ def find_candidates(
 
 @triton.jit
 def _take_best(
-    key: tl.tensor,
-    box: tl.tuple,
-    boxes: tl.tensor,  # By key index // PER_BOX. `box` holds them plus `shift`.
+    score: tl.tensor,  # A candidate's is above 0.
+    row: tl.tensor,
+    label: tl.tensor,
+    boxes: tl.tensor,  # A row's is the (row x STRIDE)th, plus `shift`.
     shift: tl.tensor,
     kept: tl.tensor,
+    CLASSES: tl.constexpr,
+    STRIDE: tl.constexpr,
     K: tl.constexpr,
-    PER_BOX: tl.constexpr,
     IOU_THRESHOLD: tl.constexpr,
 ) -> tl.tensor:
     """One program holds one class of one image in registers, and keeps its best remaining box in turn.
 
     It can stop after K, since a class's later boxes cannot be among the image's best K. Returns how many it kept.
     """
-    best = tl.max(key, 0)
+    x1, y1, x2, y2 = load_boxes(boxes, row * STRIDE, score > 0)
+    box, limit = (x1 + shift, y1 + shift, x2 + shift, y2 + shift), iou_limit(IOU_THRESHOLD)
+    # Positive floats order as their bits do. A warp finds the largest of 32-bit integers in one instruction.
+    left = tl.where(score > 0, score.to(tl.int32, bitcast=True), 0)
+    best = tl.max(left, 0)
     count = 0
-    while (best != NO_KEY) & (count < K):
-        tl.store(kept + count, best)
-        left, top, right, bottom = load_box(boxes, key_index(best) // PER_BOX)
-        winner = (left + shift, top + shift, right + shift, bottom + shift)
-        key = tl.where((key == best) | overlaps(winner, box, IOU_THRESHOLD), NO_KEY, key)
-        best = tl.max(key, 0)
+    while (best > 0) & (count < K):
+        first = tl.min(tl.where(left == best, row, 0x7FFFFFFF), 0)
+        # The key that `pack_key` gives a positive score.
+        tl.store(kept + count, ((best.to(tl.int64) + 0x80000000) << 31) | (0x7FFFFFFF - (first * CLASSES + label)))
+        own = boxes + first * (4 * STRIDE)
+        winner = (tl.load(own) + shift, tl.load(own + 1) + shift, tl.load(own + 2) + shift, tl.load(own + 3) + shift)
+        left = tl.where((row == first) | exceeds(winner, box, limit), 0, left)
+        best = tl.max(left, 0)
         count += 1
     return count
 
@@ -175,6 +184,7 @@ def _take_best(
 def suppress_shared(
     boxes: tl.tensor,  # [B, R, 4]
     scores: tl.tensor,  # [B, R, CLASSES]; a candidate's is above 0
+    listed: tl.tensor,  # [B, CLASSES, FEW] rows
     kept: tl.tensor,  # [B, CLASSES, K] keys that index an image's `scores`
     kept_counts: tl.tensor,  # [B, CLASSES]
     R: tl.constexpr,
@@ -182,16 +192,28 @@ def suppress_shared(
     K: tl.constexpr,
     IOU_THRESHOLD: tl.constexpr,
     BLOCK: tl.constexpr,
+    FEW: tl.constexpr,
 ) -> None:
-    """NMS in one class, on boxes that all classes share."""
+    """NMS in one class, on boxes that all classes share. Most classes have few of the rows, and hold only those."""
     image, label = tl.program_id(1), tl.program_id(0)
     segment = image * CLASSES + label
     boxes += image * (R * 4)
+    scores += image.to(tl.int64) * (R * CLASSES) + label
+    listed += segment * FEW
+    kept += segment * K
     row = tl.arange(0, BLOCK)
-    score = tl.load(scores + image.to(tl.int64) * (R * CLASSES) + row * CLASSES + label, row < R, 0.0)
-    key = tl.where(score > 0, pack_key(score, row * CLASSES + label), NO_KEY)
-    box = load_boxes(boxes, row, score > 0)
-    tl.store(kept_counts + segment, _take_best(key, box, boxes, 0.0, kept + segment * K, K, CLASSES, IOU_THRESHOLD))
+    score = tl.load(scores + row * CLASSES, row < R, 0.0)
+    total = tl.sum((score > 0).to(tl.int32), 0) if FEW < BLOCK else BLOCK
+    if FEW < BLOCK and total <= FEW:
+        tl.store(listed + tl.cumsum((score > 0).to(tl.int32), 0) - 1, row, score > 0)
+        tl.debug_barrier()
+        real = tl.arange(0, FEW) < total
+        rows = tl.load(listed + tl.arange(0, FEW), real, 0)
+        few = tl.load(scores + rows * CLASSES, real, 0.0)
+        count = _take_best(few, rows, label, boxes, 0.0, kept, CLASSES, 1, K, IOU_THRESHOLD)
+    else:
+        count = _take_best(score, row, label, boxes, 0.0, kept, CLASSES, 1, K, IOU_THRESHOLD)
+    tl.store(kept_counts + segment, count)
 
 
 @triton.jit
@@ -214,17 +236,18 @@ def suppress_class(
     image, label = tl.program_id(1), tl.program_id(0) + FIRST_LABEL
     segment = image * (CLASSES - 1) + tl.program_id(0)
     start = image.to(tl.int64) * (R * CLASSES)
-    boxes += start * 4
+    boxes += (start + label) * 4
     row = tl.arange(0, BLOCK)
-    tally = tallies + 2 * (image * TALLIES + row)
-    few = tl.sum(tl.load(tally, row < TALLIES, 0.0), 0) <= SHIFT_UP_TO
-    shift = tl.where(few, label * (tl.max(tl.load(tally + 1, row < TALLIES, 0.0), 0) + 1), 0.0)
-
     score = tl.load(scores + start + label * R + row, row < R, 0.0)
-    x1, y1, x2, y2 = load_boxes(boxes, row * CLASSES + label, score > 0)
-    box = (x1 + shift, y1 + shift, x2 + shift, y2 + shift)
-    key = tl.where(score > 0, pack_key(score, row * CLASSES + label), NO_KEY)
-    tl.store(kept_counts + segment, _take_best(key, box, boxes, shift, kept + segment * K, K, 1, IOU_THRESHOLD))
+    count = 0
+    if tl.max(score, 0) > 0:  # Most classes have no candidate.
+        shift = 0.0
+        if SHIFT_UP_TO > 0:
+            tally = tallies + 2 * (image * TALLIES + row)
+            few = tl.sum(tl.load(tally, row < TALLIES, 0.0), 0) <= SHIFT_UP_TO
+            shift = tl.where(few, label * (tl.max(tl.load(tally + 1, row < TALLIES, 0.0), 0) + 1), 0.0)
+        count = _take_best(score, row, label, boxes, shift, kept + segment * K, CLASSES, CLASSES, K, IOU_THRESHOLD)
+    tl.store(kept_counts + segment, count)
 
 
 @triton.jit
@@ -254,12 +277,12 @@ def merge_segments(
     length = tl.load(kept_counts + segment)
     if (first < length) | (segment == 0):  # The first segment's programs also clear the unused rows.
         key = tl.load(kept + segment * LENGTH + at, at < length, NO_KEY)
-        rank = tl.zeros((BLOCK,), tl.int32)
+        rank = tl.full((BLOCK,), 0, tl.int32)
         total = 0
         for start in range(0, SEGMENTS, BLOCK_SEGMENTS):
             other = start + tl.arange(0, BLOCK_SEGMENTS)
             lengths = tl.load(kept_counts + other, other < SEGMENTS, 0)
-            ahead = tl.zeros((BLOCK_SEGMENTS, BLOCK), tl.int32)
+            ahead = tl.full((BLOCK_SEGMENTS, BLOCK), 0, tl.int32)
             for step in range(SEARCH_STEPS):
                 probe = ahead + (1 << (SEARCH_STEPS - 1 - step))
                 rival = tl.load(kept + other[:, None] * LENGTH + probe - 1, probe <= lengths[:, None], NO_KEY)
@@ -269,7 +292,7 @@ def merge_segments(
 
         chosen = (at < length) & (rank < K)
         unused = (segment == 0) & (at >= total) & (at < K)
-        zero = tl.zeros((BLOCK,), tl.float32)
+        zero = tl.full((BLOCK,), 0, tl.float32)
         if BOXES > 0:
             box = load_boxes(boxes + image.to(tl.int64) * (BOXES * 4), key_index(key), chosen)
             store_boxes(out_boxes, image * K + rank, box, chosen)

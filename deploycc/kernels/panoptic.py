@@ -7,7 +7,7 @@ the order in which blocks run changes nothing.
 import triton
 import triton.language as tl
 
-from deploycc.kernels.common import pack_key, store_boxes
+from deploycc.kernels.common import key_score, pack_key, store_boxes
 
 NOBODY = tl.constexpr(-1)
 TALLY = tl.constexpr(5)  # A leader's area, then the least x and y and the greatest x and y of its pixels.
@@ -45,13 +45,14 @@ def choose_leaders(
     THRESHOLD: tl.constexpr,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    slot = tl.arange(0, BLOCK_K)
-    row, real = tl.program_id(0) * K + slot, slot < K
-    score, kind = tl.load(scores + row, real, -1.0), tl.load(classes + row, real, 0)
-    accepted = score >= THRESHOLD
-    kin = (kind[:, None] == kind[None, :]) & accepted[None, :]
-    best_kin = tl.argmax(tl.where(kin, score[None, :], -1.0), 1)
+    first, slot, rival = tl.program_id(1) * K, tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
+    row, real = first + slot, slot < K
+    accepted, kind = tl.load(scores + row, real, -1.0) >= THRESHOLD, tl.load(classes + row, real, 0)
+    theirs = tl.load(scores + first + rival, rival < K, -1.0)[None, :]
+    kin = (kind[:, None] == tl.load(classes + first + rival, rival < K, 0)[None, :]) & (theirs >= THRESHOLD)
+    best_kin = tl.argmax(tl.where(kin, theirs, -1.0), 1)
     tl.store(leaders + row, tl.where(accepted, tl.where(kind < THINGS, slot, best_kin), NOBODY), real)
     for field in tl.static_range(TALLY):
         tl.store(tallies + row * TALLY + field, _FAR if field == 1 or field == 2 else 0, real)
@@ -104,12 +105,13 @@ def measure_segments(
     height: tl.tensor,
     width: tl.tensor,
     K: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """A tile holds few owners. Taking them in turn costs five atomics for each, not for each pixel."""
     image = tl.program_id(2)
-    x = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
-    y = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    x = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    y = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     left = tl.load(owners + (image.to(tl.int64) * height + y) * width + x, (x < width) & (y < height), NOBODY)
     owner = tl.max(left)
     while owner != NOBODY:
@@ -124,6 +126,15 @@ def measure_segments(
 
 
 @triton.jit
+def _standing(segments: tl.tuple, slot: tl.tensor, LIMITS: tl.constexpr, K: tl.constexpr) -> tl.tuple:
+    """Whether a slot leads a segment that is large enough, its class, and its key. LIMITS: things, and both areas."""
+    scores, classes, tallies = segments
+    kind = tl.load(classes + slot, slot < K, 0)
+    kept = tl.load(tallies + slot * TALLY, slot < K, 0) >= tl.where(kind < LIMITS[0], LIMITS[1], LIMITS[2])
+    return kept, kind, pack_key(tl.load(scores + slot, kept, -1.0), slot)
+
+
+@triton.jit
 def rank_segments(
     scores: tl.tensor,
     classes: tl.tensor,
@@ -133,29 +144,27 @@ def rank_segments(
     out_boxes: tl.tensor,
     out_scores: tl.tensor,
     out_labels: tl.tensor,
-    THINGS: tl.constexpr,
-    THING_AREA: tl.constexpr,
-    STUFF_AREA: tl.constexpr,
+    LIMITS: tl.constexpr,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Slots that are not kept rank after those that are, and fill the padding rows with zeros."""
-    image, slot = tl.program_id(0), tl.arange(0, BLOCK_K)
+    image, slot = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     at, real = image * K + slot, slot < K
-    tally, kind = tallies + at * TALLY, tl.load(classes + at, real, 0)
-    kept = tl.load(tally, real, 0) >= tl.where(kind < THINGS, THING_AREA, STUFF_AREA)
-    score = tl.load(scores + at, kept, -1.0)
-    key = pack_key(score, slot)
-    rank = tl.sum((key[None, :] > key[:, None]).to(tl.int32), 1)
+    segments, tally = (scores + image * K, classes + image * K, tallies + image * K * TALLY), tallies + at * TALLY
+    kept, kind, key = _standing(segments, slot, LIMITS, K)
+    all_kept, _, rivals = _standing(segments, tl.arange(0, BLOCK_K), LIMITS, K)
+    rank = tl.sum((rivals[None, :] > key[:, None]).to(tl.int32), 1)
     tl.store(numbers + at, tl.where(kept, rank + 1, 0), real)
 
     row = image * K + rank
     x1, y1 = tl.load(tally + 1, kept, 0).to(tl.float32), tl.load(tally + 2, kept, 0).to(tl.float32)
     x2, y2 = tl.load(tally + 3, kept, -1).to(tl.float32) + 1, tl.load(tally + 4, kept, -1).to(tl.float32) + 1
     store_boxes(out_boxes, row, (x1, y1, x2, y2), real)
-    tl.store(out_scores + row, tl.where(kept, score, 0.0), real)
+    tl.store(out_scores + row, tl.where(kept, key_score(key), 0.0), real)
     tl.store(out_labels + row, tl.where(kept, kind + 1, 0), real)
-    tl.store(out_count + image, tl.sum(kept.to(tl.int32), 0))
+    tl.store(out_count + image, tl.sum(all_kept.to(tl.int32), 0), tl.program_id(0) == 0)
 
 
 @triton.jit

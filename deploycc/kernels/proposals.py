@@ -57,10 +57,12 @@ def rank_and_decode(
 
         x1 = tl.zeros((BLOCK,), tl.float32)
         y1, x2, y2 = x1, x1, x1
-        for i in tl.static_range(len(heads) * A):
-            this = level * A + shape == i
-            x1, y1 = tl.where(this, CELL_ANCHORS[4 * i], x1), tl.where(this, CELL_ANCHORS[4 * i + 1], y1)
-            x2, y2 = tl.where(this, CELL_ANCHORS[4 * i + 2], x2), tl.where(this, CELL_ANCHORS[4 * i + 3], y2)
+        for each in tl.static_range(len(heads)):
+            if level == each:
+                for i in tl.static_range(each * A, (each + 1) * A):
+                    this = shape == i % A
+                    x1, y1 = tl.where(this, CELL_ANCHORS[4 * i], x1), tl.where(this, CELL_ANCHORS[4 * i + 1], y1)
+                    x2, y2 = tl.where(this, CELL_ANCHORS[4 * i + 2], x2), tl.where(this, CELL_ANCHORS[4 * i + 3], y2)
         x, y = (cell % width * stride_x).to(tl.float32), (cell // width * stride_y).to(tl.float32)
         deltas = head[0] + cell * head[1] + (A + 4 * shape) * head[2]
         delta = (

@@ -49,6 +49,12 @@ def _taps(axis: tl.tuple, step: tl.tensor, extent: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _widened(stored: tl.tensor) -> tl.tensor:
+    """INT8 as FP32. Plus 128, it becomes the last bits of 1.5 x 2^23. A GPU's own conversion is on its slowest unit."""
+    return (stored.to(tl.uint8, bitcast=True).to(tl.int32) ^ 0x4B400080).to(tl.float32, bitcast=True) - 12583040.0
+
+
+@triton.jit
 def _align(
     planes: tl.tensor,
     rows: tl.tuple,
@@ -70,10 +76,14 @@ def _align(
         while column_step < columns[4]:
             left, right, across, column_on_map, column_exists = _taps(columns, column_step, width)
             read = wanted & (row_on_map & column_on_map)
-            a = tl.load(planes + (top * width + left) * GROUP, read, 0.0).to(tl.float32)
-            b = tl.load(planes + (top * width + right) * GROUP, read, 0.0).to(tl.float32)
-            c = tl.load(planes + (bottom * width + left) * GROUP, read, 0.0).to(tl.float32)
-            d = tl.load(planes + (bottom * width + right) * GROUP, read, 0.0).to(tl.float32)
+            a = tl.load(planes + (top * width + left) * GROUP, read, 0.0)
+            b = tl.load(planes + (top * width + right) * GROUP, read, 0.0)
+            c = tl.load(planes + (bottom * width + left) * GROUP, read, 0.0)
+            d = tl.load(planes + (bottom * width + right) * GROUP, read, 0.0)
+            if a.dtype == tl.int8:
+                a, b, c, d = _widened(a), _widened(b), _widened(c), _widened(d)
+            else:
+                a, b, c, d = a.to(tl.float32), b.to(tl.float32), c.to(tl.float32), d.to(tl.float32)
             weights = ((1 - down) * (1 - across), (1 - down) * across, down * (1 - across), down * across)
             if MODE == CORNER_MAX:
                 value = tl.maximum(a * weights[0], b * weights[1])

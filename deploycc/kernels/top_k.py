@@ -34,7 +34,7 @@ def _anchor_keys(head: tl.tuple, anchor: tl.tensor, anchors: tl.tensor, A: tl.co
 def count_greater(key: tl.tensor, keys: tl.tensor, total: tl.tensor) -> tl.tensor:
     """For each `key`, how many of `keys[:total]` beat it."""
     CHUNK: tl.constexpr = 256
-    greater = tl.zeros((key.shape[0], CHUNK), tl.int32)
+    greater = tl.full((key.shape[0], CHUNK), 0, tl.int32)
     start = 0
     while start < total:
         at = start + tl.arange(0, CHUNK)
@@ -55,8 +55,8 @@ def group_maxima(
     A: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,  # Loads in flight for each group.
 ) -> None:
-    DEPTH: tl.constexpr = 16  # Loads in flight for each group.
     segment = tl.program_id(1)
     head, anchors = open_segment(heads, heights, widths, pitch, A)
     group = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -101,12 +101,13 @@ class BoxNms(PluginOp):
         boxes = plan.scratch("float32", batch, r * classes, 4)
         kept = plan.scratch("int64", batch, classes - 1, k)
         kept_counts = plan.scratch("int32", batch, classes - 1)
-        rows = max(1, 512 // power_of_two(classes))
-        tallies = plan.scratch("float32", batch, ceil_div(r, rows), 2)
 
         plan.variant()
+        find = f"{suppression.NMS_KERNELS}:find_candidates"
+        rows = max(1, plan.tile(find, pairs=(512, 256, 1024))["pairs"] // power_of_two(classes))
+        tallies = plan.scratch("float32", batch, ceil_div(r, rows), 2)
         plan.launch(
-            f"{suppression.NMS_KERNELS}:find_candidates",
+            find,
             (tallies.shape[1], batch),
             logits=logits,
             deltas=deltas,

@@ -66,6 +66,8 @@ class ClassNms(PluginOp):
             )
         k = min(self.max_detections, r)
         kept, kept_counts = plan.scratch("int64", batch, classes, k), plan.scratch("int32", batch, classes)
+        few = min(power_of_two(r), 1024)
+        listed = plan.scratch("int32", batch, classes, few)
         plan.variant()
         plan.launch(
             f"{suppression.NMS_KERNELS}:suppress_shared",
@@ -73,6 +75,7 @@ class ClassNms(PluginOp):
             warps=max(1, min(32, power_of_two(r) // 256)),
             boxes=boxes,
             scores=scores,
+            listed=listed,
             kept=kept,
             kept_counts=kept_counts,
             R=r,
@@ -80,5 +83,6 @@ class ClassNms(PluginOp):
             K=k,
             IOU_THRESHOLD=suppression.fp32_threshold(self.iou_threshold),
             BLOCK=power_of_two(r),
+            FEW=few,
         )
         suppression.launch_merge(plan, kept, kept_counts, None, outputs, classes)

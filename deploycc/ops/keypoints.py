@@ -86,8 +86,7 @@ class Keypoints(PluginOp):
             H=height,
             W=width,
             BLOCK_W=max(16, power_of_two(width)),
-            ROWS=32,
-            COLUMNS=64,
+            **plan.tile(f"{_KERNELS}:find_peaks", ROWS=(32, 16), COLUMNS=(64, 32, 128)),
         )
         plan.launch(
             f"{_KERNELS}:place_peaks",

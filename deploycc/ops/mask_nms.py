@@ -199,8 +199,14 @@ class MaskNms(PluginOp):
         height, width = self.maker.sized_like(ingredients).shape[2:]
         top, k, words = chosen.pre_nms_top_k, chosen.max_detections, ceil_div(height * width, 32)
         greedy, maker = chosen.method == "greedy", self.maker.kernel_arguments(ingredients)
-        tile = {"BLOCK_MASKS": 32, "BLOCK_PIXELS": 128, "ALIGNMENT": math.gcd(self.side_multiple**2, 16)}
-        tiles = ceil_div(height * width, tile["BLOCK_PIXELS"])
+
+        def make_masks(kernel: str, masks: int, most_sharers: int, **arguments: Any) -> None:
+            source = f"{_KERNELS}:{kernel}"
+            tile = plan.tile(source, BLOCK_MASKS=(32, 64), BLOCK_PIXELS=(128, 64, 256))
+            sharers = min(ceil_div(masks, tile["BLOCK_MASKS"]), most_sharers)
+            grid = (ceil_div(height * width, tile["BLOCK_PIXELS"]) * sharers, batch)
+            alignment = math.gcd(self.side_multiple**2, 16)
+            plan.launch(source, grid, warps=8, **maker, **arguments, N=n, **tile, ALIGNMENT=alignment, SHARERS=sharers)
 
         wanted, listed = plan.scratch("int32", batch, n), plan.scratch("int32", batch, n + 1)
         extents, sums = plan.scratch("int32", batch, n, 5), plan.scratch("int64", batch, n)
@@ -238,19 +244,8 @@ class MaskNms(PluginOp):
         plan.launch(
             f"{_KERNELS}:list_wanted", (batch,), warps=8, wanted=wanted, listed=listed, N=n, BLOCK=power_of_two(n)
         )
-        plan.launch(
-            f"{_KERNELS}:measure_masks",
-            (tiles, min(ceil_div(n, tile["BLOCK_MASKS"]), 8), batch),
-            warps=8,
-            **maker,
-            listed=listed,
-            extents=extents,
-            sums=sums,
-            bits=bits,
-            N=n,
-            MASK_THRESHOLD=chosen.mask_threshold,
-            **tile,
-        )
+        measures: dict[str, Any] = {"listed": listed, "extents": extents, "sums": sums, "bits": bits}
+        make_masks("measure_masks", n, 8, **measures, MASK_THRESHOLD=chosen.mask_threshold)
         plan.launch(
             f"{_KERNELS}:rescore",
             (ceil_div(n * classes, 1024), batch),
@@ -291,10 +286,10 @@ class MaskNms(PluginOp):
             TOP=top,
             GREEDY=greedy,
             IOU_THRESHOLD=suppression.fp32_threshold(chosen.iou_threshold),
-            BLOCK_WORDS=64,
+            **plan.tile(f"{_KERNELS}:mask_overlaps", BLOCK_WORDS=(64, 32, 128)),
         )
         if greedy:
-            sweep.launch(keys, alive, overlaps)
+            sweep.launch(keys, alive, overlaps, k)
         else:
             plan.launch(
                 f"{_KERNELS}:decay_scores",
@@ -330,14 +325,4 @@ class MaskNms(PluginOp):
             STRIDE=self.stride,
             BLOCK=8,
         )
-        plan.launch(
-            f"{_KERNELS}:write_masks",
-            (tiles, ceil_div(k, tile["BLOCK_MASKS"]), batch),
-            warps=8,
-            **maker,
-            winners=winners,
-            out_masks=outputs[4],
-            N=n,
-            K=k,
-            **tile,
-        )
+        make_masks("write_masks", k, k, winners=winners, out_masks=outputs[4], K=k)

@@ -21,7 +21,7 @@ from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div, power_of
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_SLOTS = 256  # One thread block compares all pairs of an image's slots.
+MAX_SLOTS = 256  # A pixel's logits for all slots lie in one warp's registers.
 MAX_CLASSES = 4095
 NOBODY = -1
 _KERNELS = "deploycc.kernels.panoptic"
@@ -184,9 +184,12 @@ class PanopticMerge(PluginOp):
         slots = {"K": k, "BLOCK_K": power_of_two(k)}
         block_classes = power_of_two(class_logits.shape[2])
         block_slots = min(power_of_two(k), max(1, 1024 // block_classes))
-        cells, tile, run = 8192 // (self.stride * max(power_of_two(k), 8)), 64, 2048
+        rivals = {**slots, "BLOCK": min(power_of_two(k), max(1, 2048 // power_of_two(k)))}
 
         plan.variant()
+        logits = plan.tile(f"{_KERNELS}:assign_pixels", logits=(8192, 4096, 2048))["logits"]
+        cells = max(1, logits // (self.stride * max(power_of_two(k), 8)))
+        tile, run = plan.tile(f"{_KERNELS}:measure_segments", ROWS=(32, 16, 64), COLUMNS=(64, 32)), 2048
         plan.launch(
             f"{_KERNELS}:classify_slots",
             (ceil_div(k, block_slots), batch),
@@ -200,7 +203,7 @@ class PanopticMerge(PluginOp):
         )
         plan.launch(
             f"{_KERNELS}:choose_leaders",
-            (batch,),
+            (ceil_div(k, rivals["BLOCK"]), batch),
             warps=8,
             scores=slot_scores,
             classes=slot_classes,
@@ -208,7 +211,7 @@ class PanopticMerge(PluginOp):
             tallies=tallies,
             THINGS=self.things,
             THRESHOLD=float(np.float32(self.class_threshold)),
-            **slots,
+            **rivals,
         )
         plan.launch(
             f"{_KERNELS}:assign_pixels",
@@ -226,18 +229,18 @@ class PanopticMerge(PluginOp):
         )
         plan.launch(
             f"{_KERNELS}:measure_segments",
-            (ceil_div(width, tile), ceil_div(height, tile), batch),
+            (ceil_div(width, tile["COLUMNS"]), ceil_div(height, tile["ROWS"]), batch),
             warps=8,
             owners=segments,
             tallies=tallies,
             height=height,
             width=width,
             K=k,
-            TILE=tile,
+            **tile,
         )
         plan.launch(
             f"{_KERNELS}:rank_segments",
-            (batch,),
+            (ceil_div(k, rivals["BLOCK"]), batch),
             warps=8,
             scores=slot_scores,
             classes=slot_classes,
@@ -247,10 +250,8 @@ class PanopticMerge(PluginOp):
             out_boxes=boxes,
             out_scores=scores,
             out_labels=labels,
-            THINGS=self.things,
-            THING_AREA=max(self.thing_area, 1),
-            STUFF_AREA=max(self.stuff_area, 1),
-            **slots,
+            LIMITS=(self.things, max(self.thing_area, 1), max(self.stuff_area, 1)),
+            **rivals,
         )
         plan.launch(
             f"{_KERNELS}:number_pixels",

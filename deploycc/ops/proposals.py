@@ -149,15 +149,17 @@ class Proposals(PluginOp):
                 **self.coding.constants(),
                 BLOCK=search.BLOCK,
             )
+            compare = f"{suppression.NMS_KERNELS}:overlap_matrix"
+            tile = plan.tile(compare, BLOCK=(128, 64, 256))
             plan.launch(
-                f"{suppression.NMS_KERNELS}:overlap_matrix",
-                (ceil_div(k, 128), words, segments),
+                compare,
+                (ceil_div(k, tile["BLOCK"]), words, segments),
                 boxes=boxes,
                 found=search.found,
                 matrix=matrix,
                 K=k,
                 IOU_THRESHOLD=suppression.fp32_threshold(self.iou_threshold),
-                BLOCK=128,
+                **tile,
             )
-            sweep.launch(keys, search.found, matrix)
+            sweep.launch(keys, search.found, matrix, self.post_nms_top_k)
             suppression.launch_merge(plan, sweep.kept, sweep.counts, boxes, outputs)

@@ -16,6 +16,7 @@ from deploycc.plans.schema import DType, Layout, channel_group
 if TYPE_CHECKING:
     from torch import Tensor
 
+_KERNEL = "deploycc.kernels.roi_align:pyramid_roi_align"
 # The mean or the largest of a bin's bilinear samples, those off the map being 0; ONNX's "max", the largest of their
 # weighted corners; and RoIPool, the largest of a bin's pixels, with the bins of Caffe and torchvision or of mmcv.
 Mode = Literal["average", "max", "corner_max", "pool", "mmcv_pool"]
@@ -104,8 +105,13 @@ class PyramidRoiAlign(PluginOp):
             block_c = min(power_of_two(max(channels, 8)), 256 if target == last else 64 if source == first else 16)
             block_bins = min(power_of_two(bins), max(64 if target == "linear" else 8, 2048 // block_c))
             plan.variant({**dict.fromkeys(features, source), out: target})
+            block_c, block_bins = plan.tile(
+                _KERNEL,
+                BLOCK_C=(block_c, *(n for n in (block_c // 2, block_c * 2) if 32 <= n <= channels)),
+                BLOCK_BINS=(block_bins, *(n for n in (block_bins // 2, block_bins * 2) if 4 <= n <= bins)),
+            ).values()
             plan.launch(
-                "deploycc.kernels.roi_align:pyramid_roi_align",
+                _KERNEL,
                 (rois.shape[0] * (ceil_div(channels, block_c) * ceil_div(bins, block_bins)),),
                 warps=max(2, block_c * block_bins // 512),
                 features=features,

@@ -138,18 +138,20 @@ def _one_by_one(g: Body, boxes: Value, scores: Value, threshold: float, k: int) 
 class Sweep:
     """The launch that settles greedy NMS on a bit matrix, for segments of `k` keys that are sorted best first."""
 
-    _BLOCK = 256
+    _BLOCKS = (256, 128, 512)
 
     def __init__(self, plan: PlanBuilder, batch: Any, segments: int, k: int) -> None:
         self._plan = plan
-        self._bits = plan.scratch("int32", batch, segments, ceil_div(k, self._BLOCK) * self._BLOCK // 32)
+        self._bits = plan.scratch("int32", batch, segments, (k + max(self._BLOCKS)) // 32)
         self.kept, self.counts = plan.scratch("int64", batch, segments, k), plan.scratch("int32", batch, segments)
 
-    def launch(self, keys: Buffer, found: Buffer, matrix: Buffer) -> None:
-        batch, segments, k = self.kept.shape
+    def launch(self, keys: Buffer, found: Buffer, matrix: Buffer, enough: int) -> None:
+        """A segment may stop once it has kept `enough`."""
+        (batch, segments, k), source = self.kept.shape, f"{NMS_KERNELS}:sweep"
         self._plan.launch(
-            f"{NMS_KERNELS}:sweep",
+            source,
             (batch * segments,),
+            warps=8,
             keys=keys,
             found=found,
             matrix=matrix,
@@ -157,7 +159,8 @@ class Sweep:
             kept=self.kept,
             kept_counts=self.counts,
             K=k,
-            BLOCK=self._BLOCK,
+            ENOUGH=enough,
+            **self._plan.tile(source, BLOCK=self._BLOCKS),
         )
 
 
@@ -176,9 +179,10 @@ def launch_merge(
     batch, segments, length = kept.shape
     k = outputs[1].shape[1]
     block_segments = min(power_of_two(segments), 128)
-    block = max(8, min(128, 1024 // block_segments))
+    source = f"{NMS_KERNELS}:merge_segments"
+    block = max(4, min(256, plan.tile(source, searches=(1024, 512, 2048))["searches"] // block_segments))
     plan.launch(
-        f"{NMS_KERNELS}:merge_segments",
+        source,
         (ceil_div(max(length, k), block), segments, batch),
         kept=kept,
         kept_counts=counts,

@@ -11,7 +11,7 @@ from pydantic import Field
 from deploycc.ops import suppression
 from deploycc.ops.base import PluginOp
 from deploycc.ops.body import Body, Value
-from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div, combine, power_of_two
+from deploycc.plans.builder import Buffer, PlanBuilder, Spec, ceil_div, combine
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,7 @@ class TopKSearch:
 
     def __init__(self, plan: PlanBuilder, segments: Any, most_values: Any, k: int) -> None:
         self._plan, self._segments, self._most, self._k = plan, segments, most_values, k
-        self._groups = max(2 * power_of_two(k), 256)
+        self._groups = ceil_div(2 * k, 256) * 256
         capacity = ceil_div(most_values, self._groups) * k
         self._maxima, self._floors = plan.scratch("int64", segments, self._groups), plan.scratch("int64", segments)
         self.found = plan.scratch("int32", segments)
@@ -44,35 +44,45 @@ class TopKSearch:
         self.ranking_grid = (ceil_div(3 * k, 2 * self.BLOCK), segments)
 
     def launch(self, heads: dict[str, Any], per_cell: int = 1) -> None:
-        launch, segments, groups = self._plan.launch, self._segments, self._groups
-        launch(
-            f"{_KERNELS}:group_maxima",
-            (groups // 64, segments),
+        plan, segments, groups = self._plan, self._segments, self._groups
+        # The usual k of 500 and of 1000 get 64 programs a segment, so that none has many rounds of loads.
+        source, block = f"{_KERNELS}:group_maxima", {1024: 16, 2048: 32}.get(groups, 64)
+        block = plan.tile(source, BLOCK=(block, block // 2, block * 2))["BLOCK"]
+        plan.launch(
+            source,
+            (groups // block, segments),
+            warps=8,
             **heads,
             maxima=self._maxima,
             floors=self._floors,
             found=self.found,
             A=per_cell,
             GROUPS=groups,
-            BLOCK=64,
+            BLOCK=block,
+            DEPTH=2048 // block,
         )
-        launch(
-            f"{_KERNELS}:find_floor",
-            (groups // 16, segments),
+        source = f"{_KERNELS}:find_floor"
+        tile = plan.tile(source, BLOCK=(16, 8, 32))
+        plan.launch(
+            source,
+            (groups // tile["BLOCK"], segments),
             maxima=self._maxima,
             floors=self._floors,
             K=self._k,
             GROUPS=groups,
-            BLOCK=16,
+            **tile,
         )
-        launch(
-            f"{_KERNELS}:gather_candidates",
-            (ceil_div(self._most, 1024), segments),
+        source = f"{_KERNELS}:gather_candidates"
+        tile = plan.tile(source, BLOCK=(2048, 1024, 4096))
+        plan.launch(
+            source,
+            (ceil_div(self._most, tile["BLOCK"]), segments),
+            warps=8,
             **heads,
             floors=self._floors,
             **self.results,
             A=per_cell,
-            BLOCK=1024,
+            **tile,
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from deploycc.plans import tuning
 from deploycc.plans.schema import ARITHMETIC, DType, Kernel, Launch, Layout, Plan, Pointer, Slot, Variant
 
 _TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "int32": "i32", "int64": "i64", "int8": "i8", "uint8": "u8"}
@@ -72,6 +73,7 @@ class PlanBuilder:
 
     def __init__(self, op: str) -> None:
         self._op = op
+        self._tuning = tuning.current()
         self._inputs: list[Buffer] = []
         self._outputs: list[Buffer] = []
         self._scratch: list[Buffer] = []
@@ -97,12 +99,22 @@ class PlanBuilder:
         """Start the launches for these layouts. Tensors that are not named are linear."""
         self._variants.append((layouts or {}, []))
 
+    def tile(self, source: str, **options: Sequence[int]) -> dict[str, int]:
+        """A value for each of a kernel's tile dimensions: its first option, unless a sweep has found a faster one.
+
+        Every option must give the same results. Call it after `variant`, as each is tuned by itself.
+        """
+        types = ",".join(sorted({buffer.dtype for buffer in self._inputs}))
+        launch = f"{self._op}({types}) {len(self._variants) - 1} {source.rpartition(':')[2]}"
+        return {name: self._tuning.choose(launch, name, values) for name, values in options.items()}
+
     def launch(self, source: str, grid: Sequence[Size | int], *, warps: int = 4, **arguments: Any) -> None:
         """Record a launch of `module:function`.
 
         Upper-case arguments are compile-time constants. The others are buffers, integers or tuples of
-        either, and must be given in the order of the kernel's parameters.
+        either, and must be given in the order of the kernel's parameters. A sweep may halve or double `warps`.
         """
+        warps = self.tile(source, warps=(warps, *(n for n in (warps // 2, warps * 2) if 1 <= n <= 32)))["warps"]
         slots = [*self._inputs, *self._outputs, *self._scratch]
         signature: dict[str, str | tuple[str, ...]] = {}
         values: list[Any] = []

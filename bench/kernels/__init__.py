@@ -1,0 +1,1 @@
+"""The kernel benchmark. docs/kernels.md describes it."""
