@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from deploycc.plans import tuning
+from deploycc.plans import sources, tuning
 from deploycc.plans.schema import ARITHMETIC, DType, Kernel, Launch, Layout, Plan, Pointer, Slot, Variant
 
 _TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "int32": "i32", "int64": "i64", "int8": "i8", "uint8": "u8"}
@@ -30,6 +30,12 @@ class Size:
 
     def __mul__(self, other: Size | int) -> Size | int:
         return combine("mul", self, other)
+
+    def __sub__(self, other: Size | int) -> Size | int:
+        return self + other * -1
+
+    def __floordiv__(self, other: Size | int) -> Size | int:
+        return combine("floor_div", self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -108,22 +114,27 @@ class PlanBuilder:
         launch = f"{self._op}({types}) {len(self._variants) - 1} {source.rpartition(':')[2]}"
         return {name: self._tuning.choose(launch, name, values) for name, values in options.items()}
 
-    def launch(self, source: str, grid: Sequence[Size | int], *, warps: int = 4, **arguments: Any) -> None:
-        """Record a launch of `module:function`.
+    def launch(self, source: Any, grid: Sequence[Size | int], *, warps: int = 4, **arguments: Any) -> None:
+        """Record a launch of `module:function`, or of a Triton function itself, whose signature then sorts the arguments.
 
         Upper-case arguments are compile-time constants. The others are buffers, integers or tuples of
         either, and must be given in the order of the kernel's parameters. A sweep may halve or double `warps`.
         """
+        fixed = {name for name in arguments if name.isupper()}
+        if not isinstance(source, str):
+            (arguments, fixed), source = sources.bind(source, arguments), sources.hand_over(source)
+        if not self._variants:
+            self.variant()
         warps = self.tile(source, warps=(warps, *(n for n in (warps // 2, warps * 2) if 1 <= n <= 32)))["warps"]
         slots = [*self._inputs, *self._outputs, *self._scratch]
         signature: dict[str, str | tuple[str, ...]] = {}
         values: list[Any] = []
         for name, value in arguments.items():
-            if not name.isupper():
+            if name not in fixed:
                 many = isinstance(value, tuple | list)
                 signature[name] = tuple(map(_triton_type, value)) if many else _triton_type(value)
                 values += value if many else [value]
-        constants = {name: value for name, value in arguments.items() if name.isupper()}
+        constants = {name: value for name, value in arguments.items() if name in fixed}
         kernel = Kernel(source=source, signature=signature, constants=constants, warps=warps)
         if kernel not in self._kernels:
             self._kernels.append(kernel)
