@@ -113,7 +113,7 @@ def _op_node(inputs: Sequence[Any], op: str) -> Any:
 
 def _nms_node(boxes: Any, scores: Any, iou_threshold: float) -> Any:
     """torchvision's NMS exactly. There a box that is inside out overlaps nothing, while ONNX would turn it round."""
-    op = onnxscript.opset19
+    op: Any = onnxscript.opset19
     boxes, scores = (op.Cast(value, to=onnx.TensorProto.FLOAT) for value in (boxes, scores))
     x1, y1, x2, y2 = (op.Slice(boxes, [at], [at + 1], [1]) for at in range(4))
     boxes = op.Where(op.Or(op.Less(x2, x1), op.Less(y2, y1)), op.Constant(value_float=0.0), boxes)

@@ -9,7 +9,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from deploycc.errors import InputError, UnavailableError
+from pydantic import ValidationError
+
+from deploycc.errors import InputError, UnavailableError, invalid_fields
 from deploycc.ops.body import Body, Value
 from deploycc.plans.builder import Buffer, PlanBuilder, Spec
 from deploycc.plans.schema import Plan
@@ -84,7 +86,10 @@ class Op(Record):
             )
         if name not in Op._kinds:
             raise InputError(f"The model uses the op {name!r}, which this deploycc lacks. Upgrade deploycc.")
-        return Op._kinds[name].model_validate(fields)
+        try:
+            return Op._kinds[name].model_validate(fields)
+        except ValidationError as error:
+            raise InputError(f"The model's op {name} is not valid: {invalid_fields(error)}. Export it again.") from None
 
 
 class PluginOp(Op):

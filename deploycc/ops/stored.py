@@ -97,4 +97,4 @@ def _apply(operation: str, a: Any, b: Any) -> Any:
     import torch
 
     symbolic = {"min": torch.sym_min, "max": torch.sym_max, "ceil_div": lambda a, b: (a + b - 1) // b}
-    return {**ARITHMETIC, **symbolic}[operation](a, b)  # type: ignore[operator]
+    return {**ARITHMETIC, **symbolic}[operation](a, b)

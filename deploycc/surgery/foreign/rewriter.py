@@ -84,7 +84,7 @@ class Rewriter:
 
     def _count(self, rows: Count) -> Value:
         if rows not in self._counts:
-            self._counts[rows] = self._g.Min(self._counts[Count(rows.source)], np.int32([rows.limit]))
+            self._counts[rows] = self._g.Min(self._counts[Count(rows.source)], np.array([rows.limit], np.int32))
         return self._counts[rows]
 
     def _merged(self, name: str, shape: Sequence[int | None]) -> Shape:
