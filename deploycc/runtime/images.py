@@ -99,13 +99,13 @@ def open_picture(path: StrPath) -> Image.Image:
 
 
 def upright_size(path: Path) -> Size:
-    height, width, _ = _read_pixels(path, printable(path, keep=""), MAX_PIXELS).shape
+    height, width, _ = read_pixels(path, printable(path, keep=""), MAX_PIXELS).shape
     return height, width
 
 
 def read_frame(image: ImageLike, manifest: Manifest) -> Frame:
     name = printable(image, keep="") if isinstance(image, str | os.PathLike) else "The image"
-    frame = Frame.of(_read_pixels(image, name, manifest.limits.max_pixels), manifest.preprocess)
+    frame = Frame.of(read_pixels(image, name, manifest.limits.max_pixels), manifest.preprocess)
     (height, width), size, canvas, least = frame.source, frame.size, frame.canvas, manifest.limits.min_canvas
     if canvas[0] < least[0] or canvas[1] < least[1]:
         raise InputError(
@@ -115,7 +115,7 @@ def read_frame(image: ImageLike, manifest: Manifest) -> Frame:
     return frame
 
 
-def _read_pixels(image: Any, name: str, max_pixels: int) -> NDArray[np.uint8]:
+def read_pixels(image: Any, name: str, max_pixels: int) -> NDArray[np.uint8]:
     def check_size(width: int, height: int) -> None:
         if not 0 < width * height <= max_pixels:
             raise InputError(

@@ -15,7 +15,7 @@ from deploycc.bundle.manifest import MAX_PIXELS, TensorManifest
 from deploycc.bundle.signature import Axis, Input, Photos
 from deploycc.errors import InputError, first_line
 from deploycc.files import StrPath, replacing
-from deploycc.runtime.images import _read_pixels, find_images
+from deploycc.runtime.images import find_images, read_pixels
 from deploycc.tensors.options import NORMALIZE_CHOICES, as_array
 
 Arrays = dict[str, NDArray[Any]]
@@ -116,7 +116,7 @@ def _checked(given: Any, inputs: Mapping[str, Input]) -> Arrays:
 
 def _photo(image: Any, spec: Input, photos: Photos, shape: tuple[int, ...] | None = None) -> NDArray[Any]:
     """As large as the ranges allow with its proportions kept. What then does not fit is cut off on both sides."""
-    pixels = _read_pixels(image, "The image" if isinstance(image, Image.Image) else str(image), MAX_PIXELS)
+    pixels = read_pixels(image, "The image" if isinstance(image, Image.Image) else str(image), MAX_PIXELS)
     where = slice(1, 3) if photos.channels_last else slice(2, 4)
     pairs = [*zip(spec.axes[where], pixels.shape, strict=False)]
     scale = min(axis.most / side for axis, side in pairs)

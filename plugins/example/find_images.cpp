@@ -9,24 +9,33 @@ namespace fs = std::filesystem;
 namespace {
 
 // Formats that only Python decodes are listed too, so that they are reported and other images keep their ids.
-bool is_image(const fs::path& relative) {
-    static const std::set<std::string> suffixes = {".bmp", ".gif", ".jpeg", ".jpg", ".png",
-                                                   ".ppm", ".tif", ".tiff", ".webp"};
-    std::string suffix = relative.extension().string();
+bool is_image(const fs::path& name) {
+    static const std::set<std::string> suffixes = {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg",
+                                                   ".jpg",  ".pgm", ".png", ".ppm",  ".tif",  ".tiff", ".webp"};
+    std::string suffix = name.extension().string();
     for (char& letter : suffix) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    const bool overlay = relative.extension() == ".png" && relative.stem().extension() == ".overlay";
-    const auto hidden = [](const fs::path& part) { return part.native()[0] == '.'; };
-    return suffixes.count(suffix) && !overlay && std::none_of(relative.begin(), relative.end(), hidden);
+    return suffixes.count(suffix) && !(name.extension() == ".png" && name.stem().extension() == ".overlay");
+}
+
+// Links to folders are followed, unless they lead in a circle.
+void add_images(const fs::path& root, const fs::path& folder, std::set<fs::path> above, std::set<fs::path>& images) {
+    if (!above.insert(fs::canonical(root / folder)).second) return;
+    for (const auto& entry : fs::directory_iterator(root / folder, fs::directory_options::skip_permission_denied)) {
+        const fs::path name = entry.path().filename();
+        if (name.native()[0] == '.') continue;
+        if (entry.is_directory()) {
+            add_images(root, folder / name, above, images);
+        } else if (is_image(name)) {
+            images.insert(folder / name);
+        }
+    }
 }
 
 std::vector<ImageFile> files_at(const fs::path& path) {
     if (!fs::exists(path)) throw deploycc::Error(path.string() + " does not exist. Check the path.");
     if (!fs::is_directory(path)) return {{path.filename().string(), path}};
     std::set<fs::path> inside;
-    for (const auto& entry : fs::recursive_directory_iterator(path, fs::directory_options::skip_permission_denied)) {
-        const fs::path relative = entry.path().lexically_relative(path);
-        if (!entry.is_directory() && is_image(relative)) inside.insert(relative);
-    }
+    add_images(path, {}, {}, inside);
     if (inside.empty())
         throw deploycc::Error(path.string() + " holds no images. Give a folder with JPEG or PNG files.");
     std::vector<ImageFile> files;
@@ -56,8 +65,13 @@ std::vector<ImageFile> find_images(const std::vector<fs::path>& paths) {
     }
     std::set<std::string> names;
     std::set<std::uint64_t> numbers;
+    const auto is_anothers_name = [&](const ImageFile& file) {
+        const std::string whole = spelled(file.path);
+        return uses.count(file.name) > 1 && whole != file.name && uses.count(whole) == 1;
+    };
+    const bool whole_paths = std::any_of(found.begin(), found.end(), is_anothers_name);
     for (auto& file : found) {
-        if (uses.count(file.name) > 1) file.name = spelled(file.path);
+        if (whole_paths || uses.count(file.name) > 1) file.name = spelled(file.path);
         if (!names.insert(file.name).second) continue;
         const std::string stem = fs::path(file.name).stem().string();
         const auto [end, error] = std::from_chars(stem.data(), stem.data() + stem.size(), file.id);
