@@ -19,7 +19,10 @@ _RUNS, _SPLITS, _RANKING_SAMPLES = 8, 4, 2
 
 
 class TensorJudge:
-    """Agreement is 100 less the worst output's error against the FP32 model, in percent."""
+    """Agreement is 100 less the worst output's error against the FP32 model, in percent.
+
+    Rows after an NMS that only one side has count half, as `verify` allows twice as many of them.
+    """
 
     def __init__(self, bundle: TensorBundle, samples: Sequence[Sample]) -> None:
         self._bundle, self._samples = bundle, samples
@@ -33,8 +36,8 @@ class TensorJudge:
 
     def measure(self, precision: Precision, calibration: Calibration, note: str = "") -> Ap:
         pairs = zip(self._expected, self._outputs(precision, calibration, note), strict=True)
-        found = compare((str(number), *pair) for number, pair in enumerate(pairs))
-        return Ap(agreement=max(0, 100 - 100 * max(each.error for each in found.values())))
+        found = compare(((str(number), *pair) for number, pair in enumerate(pairs)), self._bundle.manifest.padded)
+        return Ap(agreement=max(0, 100 - 100 * max(max(each.error, each.unpaired / 2) for each in found.values())))
 
     def effects(
         self, noise: Mapping[str, float], calibration: Calibration, samples: Sequence[Sample]

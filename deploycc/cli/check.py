@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,21 @@ from deploycc.errors import SkippedImagesError, printable
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import Precision
+
+
+def _shown(measure: Callable[[], Any], json_file: Path | None) -> Any:
+    """Print and save the report, even if it leaves out images that could not be used."""
+    report = None
+    try:
+        report = measure()
+    except SkippedImagesError as error:
+        report = error.report
+        raise
+    finally:
+        if report:
+            click.echo(printable(report))
+            options.save_report(report, json_file)
+    return report
 
 
 @click.command(short_help="Check that a bundle gives the source model's results.")
@@ -33,9 +49,7 @@ def verify(
     model = options.open_source(bundle, source, weights)
     from deploycc.evaluate.verify import verify
 
-    report = verify(bundle, images, backend=backend, precision=precision, source=model)
-    click.echo(printable(report))
-    options.save_report(report, json_file)
+    report = _shown(lambda: verify(bundle, images, backend=backend, precision=precision, source=model), json_file)
     click.get_current_context().exit(0 if report.matches else 1)
 
 
@@ -59,11 +73,4 @@ def eval_(
     from deploycc.evaluate.accuracy import evaluate_coco
 
     model = options.torch_source(bundle, run["backend"], source, weights)
-    try:
-        report = evaluate_coco(bundle, images, annotations, source=model, **run)
-    except SkippedImagesError as error:
-        click.echo(printable(error.report))
-        options.save_report(error.report, json_file)
-        raise
-    click.echo(printable(report))
-    options.save_report(report, json_file)
+    _shown(lambda: evaluate_coco(bundle, images, annotations, source=model, **run), json_file)

@@ -105,7 +105,9 @@ def _compile(
     if raw and files and not settings.get("normalize") and any(map(is_photo, files.values())):
         raise InputError(NO_NORMALIZATION)
     with transaction(output) as folder:
+        from deploycc.bundle.store import open_bundle
         from deploycc.calibrator import job
+        from deploycc.cuda import find_gpu
         from deploycc.engine.build import build_engine
         from deploycc.evaluate.verify import verify_predictor
         from deploycc.exporter.bundle import write_any_bundle
@@ -113,31 +115,35 @@ def _compile(
         from deploycc.tensors.verify import verify_runner
 
         source: Any = write_any_bundle(folder, model, **settings)
-        checked = set()
+        # The exact FP32 check proves the export. The second proves the engine, or with no GPU its precision.
+        gpu, last = find_gpu(), "int8-tensorrt" if precision == "int8" else precision
+        checks: list[Any] = [("onnxruntime", "fp32"), *([(None, last)] if gpu or last != "fp32" else [])]
         if raw:
             source, seeded = source
-            click.echo(printable(seeded))
-            checked = set() if files else {("onnxruntime", "fp32")}
+            if seeded:
+                click.echo(printable(seeded))
+            else:  # An op has no ONNX form, so only the engine can run.
+                click.echo("Nothing is verified on the CPU, since ONNX Runtime cannot run this model.")
+            checks = checks[not (seeded and files) :] if seeded or gpu else []
         if calibrate and images:
             tuned = job.calibrate(folder, images, precision="int8" if precision == "int8" else "fp16", **tuning)
             click.echo(printable(tuned))
         engine = build_engine(folder, precision=precision, sm=sm, plugins=not no_plugins)
-        # The exact FP32 check proves the export. The second proves the engine, or with no GPU its precision.
-        fastest = load(folder, precision="int8-tensorrt" if precision == "int8" else precision)
         check: Any = verify_runner if raw else verify_predictor
-        for loaded in (load(folder, "onnxruntime", "fp32"), fastest):
-            if (loaded.backend, loaded.precision) in checked:
-                continue
-            checked.add((loaded.backend, loaded.precision))
-            report = check(loaded, source, files)
+        engine_ran, saved = False, open_bundle(folder).manifest.origin.saved_as
+        for choice in checks:
+            loaded = load(folder, *choice)
+            report, engine_ran = check(loaded, source, files), loaded.backend == "tensorrt"
             click.echo(printable(report))
             if report.verdict == "mismatch" or (images and not report.matches):
                 cures = {"fp32": "Use `export` to keep it anyway.", "fp16": "Try --calibrate, or --precision fp32."}
                 cure = cures.get(loaded.precision, "Try a lower --max-drop, or --precision fp16.")
+                if raw and loaded.precision != "fp32":
+                    cure += " If an output is sorted or picked by score, use `export` and `build-engine` instead."
                 raise DeployccError(f"Verification failed, so {output} was not written. {cure}")
     _announce(output / engine.name)
-    if fastest.backend != "tensorrt":
-        unsaved = "" if fastest.bundle.manifest.origin.saved_as else f" --source {shlex.quote(model)}"
+    if not engine_ran:
+        unsaved = "" if saved else f" --source {shlex.quote(model)}"
         click.echo(
             "Needs a GPU, so not done here: running, verifying and timing the engine itself. On the GPU machine, "
             f"run: deploycc verify {shlex.quote(str(output))} --backend tensorrt --images DIR{unsaved}"

@@ -21,6 +21,7 @@ from deploycc.files import StrPath
 from deploycc.forms.plans import RuntimePlans
 from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
 from deploycc.plans.schema import PLUGIN_NAME
+from deploycc.plans.tuning import choices_for, tuned
 from deploycc.surgery.foreign import check_operators
 from deploycc.surgery.passes import engine_model
 from deploycc.worker import Worker
@@ -65,14 +66,15 @@ def build_engine(
         opened = open_bundle(path)  # Again, now that no other command can change it.
         manifest = opened.manifest
         calibration = read_calibration(opened, precision)
-        model = engine_model(onnx.load(opened.file(MODEL)), precision, calibration, architectures, plugins=plugins)
-        count = sum(node.op_type == PLUGIN_NAME for node in model.graph.node)
-        if isinstance(manifest, Manifest):
-            capturable, files["kernels"] = count > 0, f"{name}.kernels.json"
-            _write_runtime_plans(folder / files["kernels"], manifest, architectures)
-        else:
-            check_operators(model, library)
-            capturable = _UNCAPTURABLE.isdisjoint(node.op_type for node in model.graph.node)
+        with tuned(choices_for(architectures, gpu.sm if gpu else None)):
+            model = engine_model(onnx.load(opened.file(MODEL)), precision, calibration, architectures, plugins=plugins)
+            count = sum(node.op_type == PLUGIN_NAME for node in model.graph.node)
+            if isinstance(manifest, Manifest):
+                capturable, files["kernels"] = count > 0, f"{name}.kernels.json"
+                _write_runtime_plans(folder / files["kernels"], manifest, architectures)
+            else:
+                check_operators(model, library)
+                capturable = _UNCAPTURABLE.isdisjoint(node.op_type for node in model.graph.node)
         onnx.save(model, folder / files["onnx"])
         del model
 

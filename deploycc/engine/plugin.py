@@ -8,6 +8,7 @@ import numpy as np
 
 from deploycc.engine.libraries import Library, import_library
 from deploycc.plans.launcher import Launcher
+from deploycc.plans.reader import read_plans
 from deploycc.plans.schema import PLUGIN_FIELD, PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, Plan, fold
 
 _OPERATIONS = {
@@ -113,7 +114,7 @@ def register_plugin(library: Library) -> Any:
 
         def create_plugin(self, _name: str, given: Any, _phase: Any) -> Any:
             (data,) = (field.data.tobytes() for field in given if field.name == PLUGIN_FIELD)
-            return LaunchPlan(Plan.model_validate_json(data), data)
+            return LaunchPlan(read_plans(Plan, data), data)
 
     creator = Creator()
     trt.get_plugin_registry().register_creator(creator, PLUGIN_NAMESPACE)

@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 from deploycc import progress
 from deploycc.bundle.manifest import Form, Precision
 from deploycc.bundle.store import TensorBundle, open_bundle
-from deploycc.errors import InputError
+from deploycc.errors import InputError, SkippedImagesError
 from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare, leave_out_unstable
 from deploycc.evaluate.stages import first_divergence
 from deploycc.files import StrPath
@@ -108,11 +108,12 @@ def verify(
 def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path]) -> Report:
     manifest, tolerance = predictor.bundle.manifest, TOLERANCES[predictor.precision]
     results: dict[str, Comparison] = {}
-    reports = []
+    reports, problems = [], []
     stream = progress.track(predictor.stream([*files.values()]), f"Verifying {predictor}", len(files))
     for name, (frame, actual) in zip(files, stream, strict=True):
         if isinstance(actual, InputError):
-            raise actual
+            problems.append(actual)
+            continue
         assert frame
         expected = source.detect(frame.pixels)
         results[name] = one = compare(expected, actual, manifest.postprocess, tolerance)
@@ -130,7 +131,7 @@ def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path
         traces = source.trace(frame.pixels), predictor.runner.trace(frame)
         stage, detail = first_divergence(*traces, source.stage_titles, results[name], tolerance)
         divergence = Divergence(file_name=name, stage=stage, detail=detail)
-    return Report(
+    report = Report(
         verdict="mismatch" if divergence else "match" if matched else "inconclusive",
         backend=predictor.backend,
         precision=predictor.precision,
@@ -146,3 +147,6 @@ def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path
         divergence=divergence,
         images=tuple(reports),
     )
+    if problems:
+        raise SkippedImagesError(problems, len(files), report)
+    return report

@@ -1,7 +1,7 @@
 """How far raw outputs are from the source's. `verify` and the INT8 guard both use this measure."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Precision
 from deploycc.record import Record
+from deploycc.surgery.padding import Padding
+from deploycc.tensors.rows import paired
 from deploycc.tensors.samples import Arrays
 
 
@@ -16,12 +18,13 @@ class Tolerance(Record):
     error: float  # Of an output over all samples.
     sample_error: float  # Of an output in any one sample.
     peak_error: float | None = None  # Of any one float, as a share of the output's largest magnitude.
+    unpaired: float = 0  # The share of the rows after an NMS that only one side has.
 
 
-_INT8 = Tolerance(error=0.2, sample_error=0.5)
+_INT8 = Tolerance(error=0.2, sample_error=0.5, unpaired=0.4)
 TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance(error=1e-4, sample_error=3e-4, peak_error=1e-3),
-    "fp16": Tolerance(error=0.02, sample_error=0.06),
+    "fp16": Tolerance(error=0.02, sample_error=0.06, unpaired=0.1),
     "int8": _INT8,
     "int8-tensorrt": _INT8,
 }
@@ -36,12 +39,14 @@ class Difference(Record):
     worst_sample: str
     peak_error: float
     max_abs_error: float
+    unpaired: float = 0
     fault: str | None  # Another shape, or NaN or infinity in other places. That sample's error counts as 1.
     informative: bool  # Whether the source gave any finite value but zero.
 
     def within(self, tolerance: Tolerance) -> bool:
         return (
             not self.fault
+            and self.unpaired <= tolerance.unpaired
             and self.error <= tolerance.error
             and self.sample_error <= tolerance.sample_error
             and self.peak_error <= (tolerance.peak_error or np.inf)
@@ -104,10 +109,22 @@ class _Tally:
         )
 
 
-def compare(runs: Iterable[tuple[str, Arrays, Arrays]]) -> dict[str, Difference]:
-    """From each sample's name, the source's outputs and ours, to each output's difference."""
+def compare(
+    runs: Iterable[tuple[str, Arrays, Arrays]], padded: Mapping[str, Padding] | None = None
+) -> dict[str, Difference]:
+    """From each sample's name, the source's outputs and ours, to each output's difference.
+
+    The rows of the `padded` outputs are paired up first, in whatever order they come.
+    """
     tallies: dict[str, _Tally] = defaultdict(_Tally)
-    for sample, expected, actual in runs:
+    kept = total = 0
+    for sample, *sides in runs:
+        expected, actual, pairs, rows = paired(sides[0], sides[1], padded or {})
+        kept, total = kept + pairs, total + rows
         for name, values in expected.items():
             tallies[name].add(sample, np.atleast_1d(values), np.atleast_1d(actual[name]))
-    return {name: tally.difference() for name, tally in tallies.items()}
+    share = {"unpaired": (total - kept) / max(total, 1)}
+    return {
+        name: tally.difference().model_copy(update=share if name in (padded or ()) else {})
+        for name, tally in tallies.items()
+    }

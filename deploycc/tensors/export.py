@@ -19,10 +19,11 @@ from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.statistics import gather_statistics
 from deploycc.errors import DeployccError, InputError
 from deploycc.files import StrPath, sha256
+from deploycc.ops.nodes import lacks_a_body
 from deploycc.precision.fp16 import FP16_MAX
 from deploycc.surgery.affine import fold_affine
 from deploycc.surgery.attention import move_nan_guards
-from deploycc.surgery.foreign import adopt
+from deploycc.surgery.foreign import adopt, normalized, runnable
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.tensors import onnx_file
 from deploycc.tensors.options import Inputs, Normalize, examples_in, parse_input, parse_photos
@@ -34,7 +35,7 @@ from deploycc.tensors.verify import TensorReport, verify_runner
 
 class Exported(NamedTuple):
     source: TensorSource
-    report: TensorReport  # Of the FP32 graph on seeded inputs.
+    report: TensorReport | None  # Of the FP32 graph on seeded inputs, if ONNX Runtime can run it.
 
 
 def write_tensor_bundle(
@@ -56,11 +57,13 @@ def write_tensor_bundle(
             raise InputError(f"{model} holds its weights, so --weights has no use. Leave it out.")
         with progress.step("Reading the model"):
             graph, tools = onnx_file.read_onnx(Path(model)), f"onnx {onnx.__version__}"
+            graph, original = normalized(graph), graph
             onnx_file.check_precision(graph)
             specs = onnx_file.inputs_of(graph, given)
             photos = parse_photos(normalize, bgr, specs)
             origin = Origin(model=Path(model).name, weights_sha256=sha256(Path(model)), saved_as=ONNX_FILE)
-            onnx.save(graph, folder / ONNX_FILE)
+            onnx.save(runnable(original), folder / ONNX_FILE)
+            del original
             onnx_file.fix_sizes(graph, specs)
     else:
         specs, tools = {name: parse_input(name, value) for name, value in given.items()}, f"torch {version('torch')}"
@@ -71,7 +74,7 @@ def write_tensor_bundle(
         graph, surgery = adopt(graph)
         if source is None:  # PyTorch's exporter has done this. It turns computed weights into constants.
             onnxscript.optimizer.optimize(graph, inline=False)
-        graph = _finished(graph)
+        graph = _finished(graph, from_module=source is not None)
         onnx.save(graph, folder / MODEL)
     if str(surgery):
         (folder / SURGERY).write_text(f"{surgery}\n", encoding="utf-8")
@@ -88,6 +91,8 @@ def write_tensor_bundle(
     write_manifest(folder, manifest)
 
     source = source or OnnxSource(folder / ONNX_FILE)
+    if lacks_a_body(graph):  # Export has said so.
+        return Exported(source, None)
     report = verify_runner(load_tensors(folder, "onnxruntime", "fp32"), source, None, examples)
     if report.verdict == "mismatch":
         raise DeployccError(
@@ -115,11 +120,11 @@ def _from_module(
     return source, graph, origin.model_copy(update={"saved_as": save_module(module, folder)})
 
 
-def _finished(model: onnx.ModelProto) -> onnx.ModelProto:
+def _finished(model: onnx.ModelProto, *, from_module: bool) -> onnx.ModelProto:
     """Every node has a name of its own. No op writes an output itself, since FP16 or INT8 would change its type."""
     graph = to_graph(onnx.shape_inference.infer_shapes(model, data_prop=True))
     fold_affine(graph)
-    move_nan_guards(graph)
+    move_nan_guards(graph, from_module=from_module)
     taken = set()
     for number, node in enumerate(graph.nodes):
         node.name = node.name if node.name and node.name not in taken else f"{node.op}@{number}"

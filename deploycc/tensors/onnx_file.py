@@ -46,9 +46,8 @@ def check_size(weight_bytes: int) -> None:
 
 
 def inputs_of(model: onnx.ModelProto, given: Inputs) -> dict[str, Input]:
-    """What the file fixes needs no option. Old files also list their weights as inputs."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    values = {value.name: value for value in model.graph.input if value.name not in weights}
+    """What the file fixes needs no option."""
+    values = {value.name: value for value in model.graph.input}
     if unknown := given.keys() - values.keys():
         raise InputError(f"The model has no input {', '.join(sorted(unknown))}. It takes {', '.join(values)}.")
     inputs, missing = {}, []
@@ -90,7 +89,7 @@ def check_precision(model: onnx.ModelProto) -> None:
 def fix_sizes(model: onnx.ModelProto, inputs: dict[str, Input]) -> None:
     """Write in the sizes that `inputs` fix. Exporters leave their example's on other tensors, so those go."""
     graph = model.graph
-    for value in (value for value in graph.input if value.name in inputs):
+    for value in graph.input:
         dims = value.type.tensor_type.shape.dim
         for at, axis in enumerate(inputs[value.name].axes):
             dim = dims[at] if at < len(dims) else dims.add()

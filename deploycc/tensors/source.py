@@ -62,9 +62,10 @@ def tensor_source(bundle: TensorBundle, model: Any = None, weights: StrPath | No
     if isinstance(model, TensorSource):
         return model
     if is_onnx(model):
+        from deploycc.surgery.foreign import runnable
         from deploycc.tensors.onnx_file import read_onnx
 
-        return OnnxSource(read_onnx(Path(model)))
+        return OnnxSource(runnable(read_onnx(Path(model))))
     if model is None and bundle.manifest.origin.saved_as == ONNX_FILE:
         return OnnxSource(bundle.file(ONNX_FILE))
     from deploycc.sources.resolve import resolve_module

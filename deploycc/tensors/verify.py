@@ -41,6 +41,8 @@ class TensorReport(Record):
                 f"  {name}{' DIFFERS' * (not each.within(self.tolerance))}: error {each.error:.1e} "
                 f"({self.tolerance.error:g} allowed), largest difference {each.max_abs_error:.2g}; "
                 f"worst on {each.worst_sample}: {worst}"
+                + f"; {each.unpaired:.1%} of rows unpaired ({self.tolerance.unpaired:.0%} allowed)"
+                * (each.unpaired > 0)
             )
         return "\n".join(lines)
 
@@ -65,7 +67,7 @@ def verify_runner(
                 )
             yield name, expected, actual
 
-    outputs = compare(runs())
+    outputs = compare(runs(), manifest.padded if tolerance.unpaired else None)
     agree, informative = (
         all(each.within(tolerance) for each in outputs.values()),
         any(each.informative for each in outputs.values()),

@@ -103,6 +103,22 @@ def test_inputs_that_do_not_fit_are_refused(attention, inputs, message):
         deploycc.load(attention, "onnxruntime").run(inputs)
 
 
+class Fused(nn.Module):
+    def forward(self, q, mask):
+        return nn.functional.scaled_dot_product_attention(q, q * 2, q + 1, mask)
+
+
+def test_pytorchs_attention_builds_and_keeps_its_zeros_for_a_masked_row(tmp_path):
+    inputs = {
+        "q": torch.randn(1, 2, 8, 16, generator=torch.Generator().manual_seed(0)),
+        "mask": torch.ones(8, 8).tril(-1) > 0,
+    }
+    deploycc.build_engine(deploycc.export(Fused(), tmp_path / "bundle", inputs=inputs), sm=[86])
+    found = deploycc.load(tmp_path / "bundle", "onnxruntime", "fp16").run(inputs)["output"]
+    assert not found[:, :, 0].any()
+    np.testing.assert_allclose(found, Fused()(**inputs), atol=0.01)
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x * 2 if x.shape[1] > 4 else x * 3

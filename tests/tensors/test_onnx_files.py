@@ -6,6 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import deploycc
+from deploycc.surgery.padding import Padding
 from deploycc.tensors.compare import TOLERANCES, compare
 
 OLD = """<ir_version: 3, opset_import: ["" : 9]>
@@ -75,7 +76,7 @@ def test_a_newer_opset_with_a_branch_needs_no_option(tmp_path):
 
 def test_padded_outputs_are_trimmed_to_the_originals(run, tmp_path):
     path, random = write(tmp_path / "nms.onnx", NMS), np.random.default_rng(1)
-    bundle = deploycc.export(path, tmp_path / "bundle")
+    assert "1 plugins" in run("compile", path, "-o", bundle := tmp_path / "bundle", "--sm", 86)
     inputs = {"boxes": random.random((1, 20, 4), np.float32), "scores": random.random((1, 2, 20), np.float32)}
     found = deploycc.load(bundle, "onnxruntime").run(inputs)
     assert [*found] == ["kept"] and 2 < len(found["kept"]) < 40
@@ -100,3 +101,17 @@ VALUES = np.linspace(-1, 1, 1000, dtype=np.float32)
 def test_wrong_outputs_do_not_pass(expected, actual, precision):
     for given, passes in ((expected, True), (actual, False)):
         assert compare([("one", {"y": expected}, {"y": given})])["y"].within(TOLERANCES[precision]) == passes
+
+
+def test_rows_after_nms_pair_up_in_any_order():
+    boxes, labels = np.random.default_rng(0).random((30, 4), np.float32), np.arange(30) % 3
+    padded, order = dict.fromkeys(("boxes", "labels"), Padding(count="count", axis=0)), np.arange(29)[::-1]
+
+    def passes(**actual):
+        found = compare([("one", {"boxes": boxes, "labels": labels}, actual)], padded)
+        return all(each.within(TOLERANCES["fp16"]) for each in found.values())
+
+    assert passes(boxes=boxes[order] + 1e-3, labels=labels[order])
+    assert not passes(boxes=boxes[order] + 0.03, labels=labels[order])
+    assert not passes(boxes=boxes[order], labels=labels[:29])
+    assert not passes(boxes=boxes[:0], labels=labels[:0])

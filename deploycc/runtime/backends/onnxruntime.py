@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -12,6 +13,7 @@ import onnxruntime
 from deploycc.bundle.calibration import INT8_CPU_MODEL, Calibration, read_calibration
 from deploycc.bundle.manifest import CPU_MODEL, MODEL, Precision
 from deploycc.bundle.store import AnyBundle, Bundle
+from deploycc.errors import UnavailableError
 from deploycc.runtime.backends.base import Arrays, HostBackend
 
 if TYPE_CHECKING:
@@ -36,7 +38,15 @@ class Session:
         options = session_options(simulated=simulated)
         self.file = model if isinstance(model, Path) else None
         content = model if isinstance(model, Path) else model.SerializeToString()
-        self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        try:
+            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            if op := re.search(r"deploycc:User_(\w+)_\d+\(-1\) is not a registered", str(error)):
+                raise UnavailableError(
+                    f"The op {op[1]} has no ONNX form, so ONNX Runtime can neither run nor calibrate this model. Use "
+                    "the tensorrt backend, or give the op a `body` and export again (docs/plugins.md)."
+                ) from None
+            raise
         self.inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
