@@ -23,7 +23,7 @@ from deploycc.tensors.samples import Arrays, read_sample
 from deploycc.tensors.source import tensor_source
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-MODELS = {"resnet50": {"pixels": "1..8,3,224,224"}, "detr": {"pixel_values": "1..2,3,320..640,320..640"}}
+MODELS = {"resnet50": {"pixels": "1..8,3,224,224"}, "detr": {"pixel_values": "1..2,3,320..480,320..480"}}
 
 
 def _confident(logits: Any) -> Any:

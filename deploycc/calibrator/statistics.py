@@ -42,7 +42,8 @@ class Distribution:
 def gather_statistics(probe: Probe, samples: Sequence[Sample]) -> dict[str, Distribution]:
     """A tensor that never had a real row is left out."""
     g = probe.g
-    for tensor in {each.name: each for each in (*half_candidates(probe.graph), *quantized_sides(probe.graph))}.values():
+    sides = {each.name: each for each in quantized_sides(probe.graph)}
+    for tensor in ({each.name: each for each in half_candidates(probe.graph)} | sides).values():
         flat = probe.value(tensor).reshape(-1)
         size = flat.size(0)
         stride = size // (2 * _SAMPLES) * 2 + 1  # Odd, so that it does not keep to a few columns.
@@ -52,7 +53,8 @@ def gather_statistics(probe: Probe, samples: Sequence[Sample]) -> dict[str, Dist
     for name, (sample, low, high, elements) in probe.run(samples, "Measuring activations"):
         if not elements[0]:
             continue
-        if not (np.isfinite([low, high]).all() and np.isfinite(sample).all()):
+        # A mask may hold infinity, and is then too wide for FP16. A dense layer may not.
+        if np.isnan([low, high]).any() or np.isnan(sample).any() or (name in sides and np.isinf([low, high]).any()):
             raise InputError(f"The FP32 model itself gives NaN or infinity at {name}. Check its weights.")
-        statistics[name].add(sample, float(low), float(high), int(elements[0]))
+        statistics[name].add(sample, float(np.nan_to_num(low)), float(np.nan_to_num(high)), int(elements[0]))
     return dict(statistics)

@@ -47,6 +47,7 @@ def build(
         for name, shapes in input_ranges(manifest).items():
             profile.add(name, *shapes)
         options = {"profiles": [profile], "progress_monitor": _monitor(trt, progress)}
+        options["profiling_verbosity"] = trt.ProfilingVerbosity.DETAILED  # For the inspector to show layouts.
         config, targets = builder_config(library, builder, network, sm, find_gpu(), capturable, **options)
         if embed:
             config.plugins_to_serialize = [str(adapter)]

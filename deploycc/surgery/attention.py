@@ -1,9 +1,9 @@
-"""Keep attention in the form that TensorRT fuses.
+"""Keep masked attention in the form that TensorRT fuses.
 
-Before:  Softmax -> Where(IsNaN, 0) -> MatMul(values)     PyTorch's guard for rows that are masked throughout
-After:   Softmax -> MatMul(values) -> Where(IsNaN, 0)
+Before:  scores + mask -> Softmax -> Where(IsNaN, 0) -> MatMul(values)      PyTorch's guard for a row that sees nothing
+After:   scores + mask -> Softmax -> MatMul(values) -> Where(the mask hides the whole row, 0)
 
-Such a row is all NaN, and so is its product, so the result is the same. TensorRT-RTX fails to build the first form.
+TensorRT-RTX fails to build the first form.
 """
 
 import numpy as np
@@ -11,38 +11,43 @@ import onnx_graphsurgeon as gs
 
 from deploycc.precision.layers import producer, readers
 
+_LOWEST = np.finfo(np.float32).min
 
-def _mask_with_infinity(scores: gs.Tensor) -> None:
-    """PyTorch's exporter masks with the lowest float, so the guard never acts, and a masked row gives the values' mean
-    where the module gives zeros."""
-    add = producer(scores)
-    where = producer(add.inputs[1]) if add and add.op == "Add" else None
-    lowest = where.inputs[2] if where and where.op == "Where" else None
-    if where and isinstance(lowest, gs.Constant) and (lowest.values == np.finfo(np.float32).min).all():
-        where.inputs[2] = gs.Constant(f"{where.outputs[0].name}/masked", np.full_like(lowest.values, -np.inf))
+
+def _made_by(tensor: gs.Tensor, operator: str) -> gs.Node | None:
+    node = producer(tensor)
+    return node if node and node.op == operator else None
 
 
 def move_nan_guards(graph: gs.Graph, *, from_module: bool) -> None:
+    """A module masks with minus infinity, but its export with the lowest float, and then the guard would never act."""
     results = {tensor.name for tensor in graph.outputs}
+
+    def emit(operator: str, name: str, dtype: type, *inputs: gs.Tensor | np.generic | list[int]) -> gs.Variable:
+        tensors = [
+            each if isinstance(each, gs.Tensor) else gs.Constant(f"{name}/{at}", np.array(each))
+            for at, each in enumerate(inputs)
+        ]
+        graph.nodes.append(gs.Node(operator, inputs=tensors, outputs=[made := gs.Variable(name, np.dtype(dtype))]))
+        return made
+
     for where in [node for node in graph.nodes if node.op == "Where"]:
         (flags, zero, weights), guarded = where.inputs, where.outputs[0]
-        test, softmax, users = producer(flags), producer(weights), readers(guarded)
+        test, softmax, users = _made_by(flags, "IsNaN"), _made_by(weights, "Softmax"), readers(guarded)
+        add = softmax and _made_by(softmax.inputs[0], "Add")
         if not (
-            (test and test.op == "IsNaN" and test.inputs[0] is weights)
-            and (softmax and softmax.op == "Softmax" and softmax.attrs.get("axis", -1) == -1)
+            (test and test.inputs[0] is weights)
+            and (softmax and softmax.attrs.get("axis", -1) == -1)
+            and (add and _made_by(add.inputs[0], "MatMul"))
             and (isinstance(zero, gs.Constant) and zero.values.size == 1 and not zero.values.any())
             and (len(users) == 1 and users[0].op == "MatMul" and users[0].inputs[0] is guarded)
             and guarded.name not in results
         ):
             continue
-        if from_module:
-            _mask_with_infinity(softmax.inputs[0])
-        product, result = users[0], users[0].outputs[0]
-        raw = gs.Variable(f"{result.name}/unguarded", result.dtype, result.shape)
-        product.inputs[0], product.outputs[0] = weights, raw
-        lost = gs.Variable(f"{result.name}/nan", flags.dtype, result.shape)
-        graph.nodes += [
-            gs.Node("IsNaN", inputs=[raw], outputs=[lost]),
-            gs.Node("Where", inputs=[lost, zero, raw], outputs=[result]),
-        ]
+        product, result, mask = users[0], users[0].outputs[0], add.inputs[1]
+        add.inputs[1] = emit("Max", f"{result.name}/mask", np.float32, mask, _LOWEST)  # So that no NaN arises.
+        best = emit("ReduceMax", f"{result.name}/best", np.float32, mask, [-1])
+        blind = emit("LessOrEqual", f"{result.name}/blind", bool, best, _LOWEST if from_module else np.float32("-inf"))
+        product.inputs[0], product.outputs[0] = weights, gs.Variable(f"{result.name}/raw", result.dtype, result.shape)
+        graph.nodes.append(gs.Node("Where", inputs=[blind, zero, product.outputs[0]], outputs=[result]))
     graph.cleanup().toposort()
