@@ -1,11 +1,12 @@
 """Seeded inputs for each op, shared by the GPU suite and the property tests."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from deploycc.bundle import manifest
 from deploycc.bundle.manifest import Postprocess
 from deploycc.forms import form_of
 from deploycc.forms.base import Form
@@ -14,6 +15,8 @@ from deploycc.ops.keypoints import Keypoints
 from deploycc.ops.mask_makers import DynamicMasks, GivenMasks, MaskMaker, ProductMasks
 from deploycc.ops.mask_nms import MaskSelection
 from deploycc.ops.onnx_nms import OnnxNms
+
+FORMS = (*get_args(manifest.Form), "sampled_masks")  # The names that `form_case` takes.
 
 
 class Case(NamedTuple):
@@ -149,15 +152,17 @@ def class_nms_case(seed: int, *, rows: int, classes: int, share: float = 0.3, ba
     return Case(ClassNms(**{"iou_threshold": 0.3, "max_detections": 100, **settings}), [boxes, scores])
 
 
-def onnx_nms_case(
-    seed: int, *, rows: int, classes: int, batch: int = 2, score_threshold: float | None = None, **settings: Any
-) -> Case:
-    """Each class keeps at most 100."""
+def onnx_nms_case(seed: int, *, rows: int, classes: int, batch: int = 2, cap: int = 100, centers: bool = False) -> Case:
+    """Scores tie, half are under the threshold, and some corners are flipped."""
     random = torch.Generator().manual_seed(seed)
-    boxes = random_boxes(random, batch * rows, (800, 1344)).view(batch, rows, 4)
-    scalars = [torch.tensor([rows]).int(), torch.tensor([100]), torch.tensor([0.5])]
-    scalars += [] if score_threshold is None else [torch.tensor([score_threshold])]
-    return Case(OnnxNms(limit=100, **settings), [boxes, torch.rand(batch, classes, rows, generator=random), *scalars])
+    boxes = random_boxes(random, batch * rows, (640, 640))
+    if centers:
+        boxes = torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], 1)
+    else:
+        boxes[::3] = boxes[::3].roll(2, 1)
+    scores = torch.randint(-500, 500, (batch, classes, rows), generator=random) / 500
+    settings = [torch.tensor([rows]).int(), torch.tensor([cap]), torch.tensor([0.5]), torch.tensor([0.0])]
+    return Case(OnnxNms(centers=centers, limit=cap), [boxes.reshape(batch, rows, 4), scores, *settings])
 
 
 def _blobs(random: torch.Generator, batch: int, count: int, size: tuple[int, int]) -> Tensor:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from pycocotools import mask as coco_mask
 
 import deploycc
@@ -32,7 +31,7 @@ def _detections(records: list[dict[str, Any]], file: Path) -> deploycc.Detection
 
 def run(rig: Rig) -> Findings:
     build = cpp_probe.build_tree(optimized=not rig.toy)
-    bundle = deploycc.export(rig.trained().module, rig.folder / "trained", max_batch=2)
+    bundle = rig.bundle(rig.trained())
     deploycc.build_engine(bundle, sm=[require_gpu().sm])
 
     def example(*arguments: StrPath) -> str:
@@ -51,8 +50,7 @@ def run(rig: Rig) -> Findings:
         comparison = compare(_detections(expected, file), _detections(actual, file), settings, TOLERANCES["fp32"])
         assert comparison.matched and not comparison.unmatched, f"{file.name} differs from `deploycc predict`"
 
-    wide = rig.folder / "wide.png"
-    Image.fromarray(rig.wide_picture()).save(wide)
+    wide = rig.wide_pictures() / "0.png"
     times = json.loads(example(wide, "--time", "1" if rig.toy else "300").splitlines()[-1])
     met = times["host_overhead_p50_ms"] <= HOST_OVERHEAD_TARGET_MS
     yield "timings", times | {"host_overhead_target_ms": HOST_OVERHEAD_TARGET_MS, "target_met": met}

@@ -14,7 +14,8 @@ from deploycc.runtime.backends.tensorrt import TensorRtBackend
 
 
 def run(rig: Rig) -> Findings:
-    bundle = deploycc.export(rig.trained().module, rig.folder / "trained", max_batch=2)
+    source = rig.trained()
+    bundle = rig.bundle(source)
     pictures = rig.pictures()
     files = sorted(builtin.IMAGES.iterdir())[: len(pictures)]
     # The engine without plugins goes first: if only it passes, TensorRT runs here but our plugin does not.
@@ -36,14 +37,19 @@ def run(rig: Rig) -> Findings:
     assert "fp32" not in failed, verdict
 
     predictor = deploycc.load(bundle, "tensorrt", "fp32", plugins=True)
+    settings, blank = predictor.bundle.manifest.postprocess, np.full_like(pictures[0], 128)
+    assert not len(predictor.predict([blank])[0]), "a blank image has detections"  # This call captures the graph.
     alone = [predictor.predict([picture])[0] for picture in pictures]
+    replayed = compare(source.detect(pictures[0]), alone[0], settings, TOLERANCES["fp32"])
+    assert replayed.matched and not replayed.unmatched, "a graph captured on a blank image is wrong on a busy one"
+    yield "captured on a blank image", "equal"
 
     def assert_as_alone(at: int, found: deploycc.Detections) -> None:
-        comparison = compare(alone[at], found, predictor.bundle.manifest.postprocess, TOLERANCES["fp32"])
+        comparison = compare(alone[at], found, settings, TOLERANCES["fp32"])
         assert comparison.matched and not comparison.unmatched, f"picture {at} differs from its result alone"
 
-    blank, busy, last = predictor.predict([np.full_like(pictures[0], 128), pictures[0], pictures[-1]])
-    assert not len(blank), "a blank image has detections"
+    nothing, busy, last = predictor.predict([blank, pictures[0], pictures[-1]])
+    assert not len(nothing), "a blank image has detections in a batch"
     assert_as_alone(0, busy)
     assert_as_alone(-1, last)
     with ThreadPoolExecutor(4) as pool:

@@ -1,20 +1,21 @@
 """Each kernel against its reference, launched through its compiled plan, in every layout, on dirty memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import get_args
 
-import numpy as np
 import torch
 
 from bench import cases
-from bench.cases import Case, as_int8, assert_same, box_nms_case, form_case, proposals_case, roi_align_case
-from bench.gpu.rig import Findings, Rig, plan_for
-from deploycc.bundle.manifest import Form, Resampler
-from deploycc.forms.plans import place_by_plans
-from deploycc.ops.resize_pad import resize_pad, resize_parameters, resize_plan
-from deploycc.plans.schema import Plan
-from deploycc.runtime.detections import Detections
+from bench.cases import Case, as_int8, box_nms_case, proposals_case, roi_align_case
+from bench.gpu.rig import Findings, Rig, load_plans
+from bench.kernels.work import Work, op_work, paste_work, resize_work
+from deploycc.bundle.manifest import Resampler
+from deploycc.ops import BoxCoding
+
+# As in MMDetection, which caps a box's growth from both sides and drops no box for its size.
+_CODING = BoxCoding(max_growth=1.0, min_growth=-0.1, min_side=0.0)
 
 
 def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
@@ -38,7 +39,21 @@ def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
         "panoptic_merge/fp16",
         cases.panoptic_case(0, slots=4 if toy else 128, side=3 if toy else 161, dtype=torch.float16),
     )
+    heatmaps = partial(cases.keypoints_case, 0, rows=2 if toy else 100, joints=1 if toy else 17, canvas=canvas)
+    yield "keypoints/fp16", heatmaps(side=6 if toy else 56, dtype=torch.float16)
+    yield "onnx_nms", cases.onnx_nms_case(0, rows=9 if toy else 8400, classes=1 if toy else 80, batch=1)
     if not toy:
+        yield "keypoints/fp32", heatmaps(side=56, rows=10)
+        yield "onnx_nms/uncapped", cases.onnx_nms_case(0, rows=5000, classes=1, cap=5000)
+        yield "onnx_nms/centers", cases.onnx_nms_case(0, rows=70, classes=3, centers=True)
+        yield "class_nms/crowded", cases.class_nms_case(0, rows=5000, classes=2, share=0.9)
+        for mode in ("max", "corner_max", "pool", "mmcv_pool"):
+            yield f"roi_align/{mode}", pool(rois=100, channels=20, samples=0, mode=mode)
+        yield "roi_align/adaptive fp16", pool(rois=100, samples=0, aligned=True, dtype=torch.float16)
+        yield "roi_align/c4", pool(rois=50, channels=1024, canvas=(200, 336), levels=1, size=(14, 14), samples=0)
+        yield "proposals/strides", rpn(canvas=(790, 1330), strides=(4, 8, 16, 32, 64), coding=_CODING)
+        yield "proposals/15 anchors", rpn(levels=1, canvas=(200, 336), ratios=tuple(n / 5 for n in range(1, 16)))
+        yield "box_nms/background last", nms(first_label=0, coding=_CODING, shift_up_to=0)
         yield "mask_nms/levels fp16", masks("levels", channels=channels, dtype=torch.float16)
         yield "mask_nms/levels fp32", masks("levels", size=(50, 83))
         yield "mask_nms/product linear", masks("product", method="linear")
@@ -49,7 +64,6 @@ def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
         yield "roi_align/fp32", pool(rois=100, size=(14, 14))
         yield "roi_align/int8 to fp16", as_int8(pool(rois=100, size=(14, 14)), None)
         yield "roi_align/adaptive", pool(rois=100, channels=20, samples=0, aligned=True)
-        yield "roi_align/max", pool(rois=100, channels=20, samples=0, mode="max")
         yield "proposals/fp32", rpn()
         yield "proposals/ties", rpn(distinct_logits=3)
         yield "proposals/small", rpn(canvas=(64, 96))
@@ -59,55 +73,42 @@ def _cases(toy: bool) -> Iterator[tuple[str, Case]]:
         yield "box_nms/crowded", nms(score_threshold=0.001)
 
 
-def _check_op(rig: Rig, case: Case) -> None:
-    expected, inputs = case.op.reference(*case.inputs), [tensor.to(rig.device) for tensor in case.inputs]
-    plan = plan_for(case.op, inputs)
-    for variant in range(len(plan.variants)):
-        first = rig.launch(plan, inputs, variant, dirty=True)
-        assert_same(first, expected)
-        for _ in range(1 if rig.toy else 20):  # A race shows as a result that varies.
-            assert all(map(torch.equal, rig.launch(plan, inputs, variant), first)), "results vary between runs"
+def _check(rig: Rig, work: Work) -> None:
+    """A race shows as a result that varies."""
+    bound, first = work.bind(rig, work.plans())
+    work.check(first)
+    results = [[tensor.clone() for tensor in plan.outputs()] for plan in bound]
+    for _ in range(1 if rig.toy else 20):
+        for plan, expected in zip(bound, results, strict=True):
+            plan.launch()
+            torch.testing.assert_close(plan.outputs(), expected, rtol=0, atol=0, equal_nan=True)
 
 
-def _check_resize(rig: Rig, resampler: Resampler) -> None:
+def _works(rig: Rig) -> Iterator[tuple[str, Work]]:
+    for name, case in _cases(rig.toy):
+        work = op_work(case)
+        for variant in range(len(work.plans()[0].variants)):
+            yield f"{name}, variant {variant}" if variant else name, replace(work, variant=variant)
     image, size, canvas = (
         (rig.pictures()[0], (9, 12), (16, 16)) if rig.toy else (rig.wide_picture(), (799, 1333), (800, 1344))
     )
-    rows = torch.from_numpy(image).flatten(1).to(rig.device)
-    resized = rig.launch(resize_plan(resampler), [rows], dirty=True, **resize_parameters(image, size, canvas))
-    expected = torch.from_numpy(resize_pad(image, size, canvas, resampler))
-    torch.testing.assert_close(resized[0].cpu(), expected, rtol=0, atol=0.05)
-    assert resized[1].tolist() == [*size]
-
-
-def _check_paste(rig: Rig, name: str) -> None:
+    for resampler in get_args(Resampler):
+        yield f"resize_pad/{resampler}", resize_work(image, size, canvas, resampler)
+        if not rig.toy:
+            yield f"resize_pad/{resampler} shrinking", resize_work(image, (125, 208), (128, 224), resampler)
     size, source, count, k = ((20, 30), (25, 40), 2, 3) if rig.toy else ((555, 1333), (1000, 2400), 70, 100)
-    form, outputs = form_case(0, name, k=k, count=count, size=size)
-
-    def launch(plan: Plan, inputs: list[Any], **sizes: int) -> list[Any]:
-        tensors = [torch.from_numpy(array).to(rig.device) for array in inputs]
-        return [tensor.cpu().numpy() for tensor in rig.launch(plan, tensors, dirty=True, **sizes)]
-
-    ways = (
-        place_by_plans(launch, form, outputs, size, source),
-        form.place(outputs["boxes"][:count], outputs[form.output or "boxes"], size, source),
-    )
-    actual, expected = (Detections.from_placed(placed, np.ones(k), np.ones(k), source) for placed in ways)
-    np.testing.assert_allclose(actual.boxes, expected.boxes, rtol=1e-5, atol=form.boxes_from_masks + 2e-4)
-    if actual.masks is not None:
-        wrong = np.count_nonzero(actual.masks != expected.masks)
-        assert wrong <= 1e-5 * sum(crop.size for crop in expected.crops), f"{wrong} pixels differ"
+    for name in cases.FORMS:
+        yield f"paste/{name}", paste_work(*cases.form_case(0, name, k=k, count=count, size=size), size, source)
 
 
 def run(rig: Rig) -> Findings:
     """One wrong kernel does not hide the state of the others."""
-    checks: dict[str, Callable[[], Any]] = {name: partial(_check_op, rig, case) for name, case in _cases(rig.toy)}
-    checks |= {f"resize_pad/{name}": partial(_check_resize, rig, name) for name in get_args(Resampler)}
-    checks |= {f"paste/{name}": partial(_check_paste, rig, name) for name in get_args(Form)}
-    failed = []
-    for name, check in checks.items():
+    works, failed = dict(_works(rig)), []
+    if not rig.toy:
+        load_plans([plan for work in works.values() for plan in work.plans()])
+    for name, work in works.items():
         try:
-            check()
+            _check(rig, work)
             yield name, "equal"
         except AssertionError as error:
             failed.append(name)

@@ -1,6 +1,5 @@
 """What the stages share: the models, the pictures, and launching compiled plans on PyTorch's tensors."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
+import deploycc
 from deploycc import builtin
+from deploycc.benchmark.timing import EventClock, take_turns
 from deploycc.cuda import Stream, require_gpu
 from deploycc.ops import LevelTopK, Marker, MaskNms, Op, PluginOp, Stage
 from deploycc.ops.keypoints import Keypoints
@@ -28,6 +29,7 @@ from deploycc.plans.launcher import Launcher
 from deploycc.plans.layouts import memory_shape
 from deploycc.plans.schema import Layout, Plan, Variant
 from deploycc.plans.tuning import choices_for, tuned
+from deploycc.runtime.images import find_images
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import resolve, wrap
 
@@ -46,7 +48,8 @@ def gpu_session(*, timing: bool) -> Iterator[None]:
 @dataclass(frozen=True)
 class Rig:
     folder: Path
-    checkpoint: Path | None = None
+    checkpoint: Path | None = None  # A trained R50, and photos that it finds objects in.
+    images: Path | None = None
     # For the tests: tiny sizes, and tensors in host memory, which their simulated driver takes for a GPU's.
     toy: bool = False
 
@@ -67,7 +70,7 @@ class Rig:
         return source
 
     def full_size(self) -> Source:
-        """Mask R-CNN R50 at 800/1333. Without a checkpoint its weights are seeded, which does for timing."""
+        """Mask R-CNN R50 at 800/1333. Without a checkpoint its weights are seeded, which does for timing ops."""
         if self.toy:
             return self.trained()
         return resolve(self.checkpoint).source if self.checkpoint else wrap(seeded_r50())
@@ -75,13 +78,24 @@ class Rig:
     def pictures(self) -> list[NDArray[np.uint8]]:
         return [np.array(Image.open(path)) for path in sorted(builtin.IMAGES.iterdir())[: 1 if self.toy else None]]
 
-    def wide_picture(self) -> NDArray[np.uint8]:
-        """It fills a canvas of 800 x 1344."""
-        return np.array(Image.fromarray(self.pictures()[0]).resize((100, 60) if self.toy else (1000, 600)))
+    def wide_pictures(self) -> Path:
+        """A folder of up to 8 of `images`, or of the built-in ones, stretched to fill a canvas of 800 x 1344."""
+        folder = self.folder / "wide"
+        if not folder.exists():
+            folder.mkdir()
+            for at, path in enumerate([*find_images(self.images or builtin.IMAGES).values()][: 1 if self.toy else 8]):
+                Image.open(path).convert("RGB").resize((100, 60) if self.toy else (1000, 600)).save(
+                    folder / f"{at}.png"
+                )
+        return folder
 
-    def synchronize(self) -> None:
-        if not self.toy:
-            torch.cuda.synchronize()
+    def wide_picture(self) -> NDArray[np.uint8]:
+        return np.array(Image.open(self.wide_pictures() / "0.png"))
+
+    def bundle(self, source: Source) -> Path:
+        """A stage has one, of one model."""
+        path = self.folder / "bundle"
+        return path if path.exists() else deploycc.export(source.module, path, max_batch=2)
 
     def captured(self, work: Callable[[], Any]) -> Callable[[], Any]:
         """A function that replays `work` as a CUDA graph and returns its results, which it overwrites."""
@@ -105,33 +119,21 @@ class Rig:
 
     def milliseconds(self, work: Callable[[], Any], *, capture: bool) -> Callable[[], float]:
         """A function that runs `work` and returns its time by CUDA events. `capture` replays it as a CUDA graph."""
-        repeats = 1 if self.toy else 10  # Spreads the cost of starting and of waiting for the GPU.
+        repeats = 20 if capture and not self.toy else 1  # Spreads the cost of starting a graph.
 
         def repeated() -> None:
             for _ in range(repeats):
                 work()
 
         run = self.captured(repeated) if capture else repeated
-
-        def timed() -> float:
-            start, end = (_HostEvent() if self.toy else torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            run()
-            end.record()
-            self.synchronize()
-            return start.elapsed_time(end) / repeats  # type: ignore[arg-type]
-
-        return timed
+        clock = EventClock(Stream(require_gpu()), 0 if self.toy else torch.cuda.current_stream().cuda_stream)
+        return lambda: clock(run) / repeats
 
     def race(self, clocks: Mapping[str, Callable[[], float]], share: float = 1) -> dict[str, float]:
         """The median of each of `milliseconds`' functions, which take turns for this share of `seconds`."""
-        rounds: list[list[float]] = []
-        for clock in () if self.toy else clocks.values():
-            clock()  # To warm up.
-        deadline = time.monotonic() + share * self.seconds
-        while len(rounds) < (1 if self.toy else 5) or time.monotonic() < deadline:
-            rounds.append([clock() for clock in clocks.values()])
-        return dict(zip(clocks, np.median(rounds, 0).tolist(), strict=True))
+        measures = {name: lambda _, clock=clock: clock() for name, clock in clocks.items()}
+        times = take_turns(measures, [None] * (1 if self.toy else 5), share * self.seconds, warm=self.toy)
+        return {name: float(np.median(each)) for name, each in times.items()}
 
     def bind(
         self,
@@ -174,7 +176,7 @@ class Rig:
             if op == Stage(name="input"):
                 return [inputs[0].to(dtype, memory_format=torch.channels_last)]
             if isinstance(op, Marker):
-                return list(inputs[: len(op.outputs(*map(spec_of, inputs)))])
+                return unmarked(op, inputs)
             assert isinstance(op, PluginOp)
             # The box head flattens its input, so it takes the variant with linear output.
             return self.launch(plan_for(op, inputs), inputs, int(op is module.box_branch.pool))
@@ -211,14 +213,9 @@ class Bound:
         return [*map(_from_memory, self.tensors[-len(slots) :], shapes, self.variant.layouts[-len(slots) :])]
 
 
-class _HostEvent:
-    """The simulated GPU has finished its work when a launch returns."""
-
-    def record(self) -> None:
-        self.at = time.perf_counter()
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return 1000 * (end.at - self.at)
+def unmarked(op: Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A marker's outputs once surgery has removed it."""
+    return list(inputs[: len(op.outputs(*map(spec_of, inputs)))])
 
 
 def plan_for(op: PluginOp, inputs: Sequence[Tensor]) -> Plan:

@@ -9,10 +9,10 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from bench.gpu import kernel_timings
 from bench.gpu.rig import Rig, gpu_session
 from bench.kernels import sweep, table
-from bench.kernels.timing import measure
-from bench.kernels.workloads import LOADS, WORKLOADS
+from bench.kernels.workloads import WORKLOADS
 from deploycc import machine
 from deploycc.cuda import find_gpu
 from deploycc.plans import tuning
@@ -57,15 +57,11 @@ def show_table(ops: Rows) -> None:
 def on_gpu(rig: Rig, sm: int, names: tuple[str, ...], tune: bool, tuned: Path = tuning.TABLE) -> dict[str, Any]:
     """A sweep's winners are recorded only after they have all passed together, on every load."""
     trials, winners = {}, {}
-    for launch, winner, times in sweep.sweep(rig, [WORKLOADS[name].make("typical", rig.toy) for name in names * tune]):
+    for launch, winner, times in sweep.sweep(rig, [WORKLOADS[name]("typical", rig.toy) for name in names * tune]):
         winners[launch], trials[launch] = winner, times
         click.echo(f"{launch}: {winner or 'the defaults'}", err=True)
     with tuning.tuned({**tuning.choices_for([sm]), **winners}):
-        timings = {
-            f"{name}/{load}": measure(rig, WORKLOADS[name].make(load, rig.toy), by_launch=load == "typical")
-            for name in names
-            for load in LOADS
-        }
+        timings = dict(kernel_timings.timings(rig, names))
     if tune:
         sweep.record(tuned, sm, winners)
     rows = []
@@ -95,7 +91,7 @@ def main(only: tuple[str, ...], tune: bool, results: Path | None) -> None:
         if folder:
             _save("kernel_timings.json", {"hardware": machine.hardware(), **machine.versions(), **measured}, folder)
     with tuning.tuned(tuning.choices_for([table.SM])):
-        ops = dict(table.table({name: WORKLOADS[name].make("typical", False) for name in names}))
+        ops = dict(table.table({name: WORKLOADS[name]("typical", False) for name in names}))
     show_table(ops)
     if folder:
         _save("kernels.json", {"sm": table.SM, "triton": machine.versions()["triton"], "ops": ops}, folder)

@@ -33,6 +33,10 @@ class Peer(NamedTuple):
         assert wrong.count_nonzero() <= 0.02 * expected.count_nonzero(), "the peer gives other results"
 
 
+def _reference(op: PluginOp, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Peer:
+    return Peer(lambda: op.reference(*inputs)[-1], expected[-1])
+
+
 def _scores(outputs: Sequence[Tensor]) -> Tensor:
     return outputs[2][0, : int(outputs[0])]
 
@@ -55,6 +59,8 @@ def _proposals(op: Proposals, inputs: Sequence[Tensor], expected: Sequence[Tenso
 
 def _roi_align(op: PyramidRoiAlign, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Peer:
     """It is given only the real RoIs, and its features in FP32 and linear, which is all that it computes on."""
+    if op.mode != "average" or op.aligned:  # The reference then calls torchvision's op for each level.
+        return _reference(op, inputs, expected)
     rois, image_index, *features = inputs
     steps = op.input_steps or itertools.repeat(1.0)
     levels = {
@@ -102,6 +108,8 @@ def _matrix_nms(op: MaskNms, inputs: Sequence[Tensor], expected: Sequence[Tensor
         areas = inside.sum((1, 2)).float()
         scores = inputs[0][0, numbers, labels] * (soft * inside).sum((1, 2)) / areas
         (large,) = torch.where(areas > least[numbers])
+        if not len(large):
+            return scores[large]
         order = large[scores[large].argsort(descending=True)[: chosen.pre_nms_top_k]]
         flat, areas, labels = inside[order].flatten(1).float(), areas[order], labels[order]
         shared = flat @ flat.T
@@ -124,11 +132,9 @@ _PEERS: dict[type, Callable[[Any, Sequence[Tensor], Sequence[Tensor]], Peer]] = 
 }
 
 
-def of_op(op: PluginOp, inputs: Sequence[Tensor], expected: Callable[[], Sequence[Tensor]]) -> Peer:
+def of_op(op: PluginOp, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Peer:
     """An op with no better peer is timed beside its own reference."""
-    if type(op) in _PEERS:
-        return _PEERS[type(op)](op, inputs, expected())
-    return Peer(lambda: op.reference(*inputs)[-1], expected()[-1])
+    return _PEERS.get(type(op), _reference)(op, inputs, expected)
 
 
 def of_resize(pixels: Tensor, size: Size, resampler: Resampler, expected: Tensor) -> Peer | None:
@@ -142,7 +148,7 @@ def of_resize(pixels: Tensor, size: Size, resampler: Resampler, expected: Tensor
 
 
 def of_paste(form: Form, shapes: Tensor, size: Size, expected: Detections) -> Peer | None:
-    """Polygons are filled by OpenCV, and segments are not pasted by their source at all."""
+    """For torchvision's masks and SOLO's. The other forms have no peer in PyTorch."""
     if form.name not in ("box_masks", "map_masks") or expected.masks is None:
         return None
     masks, boxes = shapes[: len(expected), None], shapes.new_tensor(expected.boxes)

@@ -2,13 +2,16 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bench.gpu.rig import Rig, compile_once, load_plans
 from bench.kernels.timing import clock_of
 from bench.kernels.work import Work
+from deploycc.errors import DeployccError
 from deploycc.plans.schema import Plan
 from deploycc.plans.tuning import Choices, tuned
 
@@ -46,47 +49,37 @@ def candidates(work: Work, launch: str) -> Iterator[Choice]:
         yield from ({**tile, "warps": warps} for warps in offers(work, {launch: tile})[launch]["warps"])
 
 
-def _fits(plans: Sequence[Plan], sm: int) -> bool:
-    return all(kernel.images[sm].shared_bytes <= _ITS_SHARED_BYTES for plan in plans for kernel in plan.kernels)
+def _fit(works: Sequence[Work], choices: Choices) -> bool:
+    plans = compile_once([plan for work in works for plan in _plans(work, choices)], _OLDEST)
+    return all(kernel.images[_OLDEST].shared_bytes <= _ITS_SHARED_BYTES for plan in plans for kernel in plan.kernels)
 
 
-def _trial(rig: Rig, works: Sequence[Work], choices: Choices) -> float:
-    """The total time of these works, each of which must be right."""
-    total = 0.0
-    for work in works:
+def _trial(rig: Rig, work: Work, choices: Choices) -> dict[str, Any]:
+    """A choice that cannot be compiled or launched drops out. A wrong result is a fault, and ends the sweep."""
+    try:
         bound, outputs = work.bind(rig, _plans(work, choices))
-        work.check(outputs)
-        total += rig.race({"ms": clock_of(rig, bound)}, 0.01)["ms"]
-    return total
+    except DeployccError as error:
+        return {"refused": str(error).strip().splitlines()[-1]}
+    work.check(outputs)
+    return rig.race({"ms": clock_of(rig, bound)}, 0.01)
 
 
-def sweep(rig: Rig, works: Sequence[Work]) -> Iterator[tuple[str, Choice, dict[str, Any]]]:
-    """Each launch, its winner, and the times. Works that share a launch's entry are timed together."""
+def sweep(rig: Rig, works: Sequence[Work]) -> Iterator[tuple[str, Choice, list[dict[str, Any]]]]:
+    """Each launch, its winner or nothing if the defaults stand, and the trials, on the first work that has it."""
     sharing: dict[str, list[Work]] = {}
     for work in works:
         for launch in offers(work, {}):
             sharing.setdefault(launch, []).append(work)
     options = {launch: [*candidates(users[0], launch)] for launch, users in sharing.items()}
-    load_plans(
-        [
-            plan
-            for launch, users in sharing.items()
-            for work, choice in itertools.product(users, options[launch])
-            for plan in _plans(work, {launch: choice})
-        ]
-    )
+    every = [_plans(sharing[launch][0], {launch: choice}) for launch in options for choice in options[launch]]
+    with suppress(DeployccError):  # Its trial then finds the one that fails.
+        load_plans([plan for plans in every for plan in plans])
     for launch, users in sharing.items():
-        times = [_trial(rig, users, {launch: choice}) for choice in options[launch]]
-        winner = options[launch][0]
-        for time, at in sorted(zip(times, itertools.count(), strict=False)):
-            if time > (1 - MARGIN) * times[0]:
-                break
-            plans = [plan for work in users for plan in _plans(work, {launch: options[launch][at]})]
-            if _fits(compile_once(plans, _OLDEST), _OLDEST):
-                winner = options[launch][at]
-                break
-        trials = [{**choice, "ms": time} for choice, time in zip(options[launch], times, strict=True)]
-        yield launch, {} if winner is options[launch][0] else winner, {"trials": trials}
+        trials = [{"choice": choice, **_trial(rig, users[0], {launch: choice})} for choice in options[launch]]
+        assert "ms" in trials[0], f"{launch} does not run with its defaults: {trials[0]}"
+        faster = [trial for trial in trials if trial.get("ms", math.inf) < (1 - MARGIN) * trials[0]["ms"]]
+        ranked = (trial["choice"] for trial in sorted(faster, key=lambda trial: trial["ms"]))
+        yield launch, next((choice for choice in ranked if _fit(users, {launch: choice})), {}), trials
 
 
 def record(table: Path, sm: int, winners: Choices) -> None:

@@ -28,13 +28,13 @@ def _pasting(a: Any) -> int:
 
 # The rounds of one program's longest loop, from a launch's constants, arguments and `grid`. Where the data decide,
 # it is the most for any input, unless a comment says otherwise. A kernel that loops must have an entry.
-ROUNDS: Mapping[str, Callable[[Any], int]] = {
+ROUNDS: dict[str, Callable[[Any], int]] = {
     "group_maxima": lambda a: cdiv(a.heights * a.widths * a.A, a.DEPTH * a.GROUPS),
     "find_floor": lambda a: a.GROUPS // 256,
     "rank_and_decode": lambda a: _ranking(a.K),  # These three: for the usual 1.5 K values that reach the floor.
     "write_top": lambda a: _ranking(a.K),
     "rank_candidates": lambda a: _ranking(a.TOP),
-    "sweep": lambda a: cdiv(a.K, a.BLOCK),  # Each block takes a few steps to settle.
+    "sweep": lambda a: 4 * cdiv(a.K, a.BLOCK),  # For blocks that settle in four steps.
     "merge_segments": lambda a: a.SEARCH_STEPS * cdiv(a.SEGMENTS, a.BLOCK_SEGMENTS),
     "suppress_class": lambda a: a.K,
     "suppress_shared": lambda a: a.K,
@@ -53,22 +53,25 @@ ROUNDS: Mapping[str, Callable[[Any], int]] = {
     "resize_pad": lambda a: 4,  # Pillow's taps when it enlarges.
     "find_windows": _pasting,
     "paste_masks": _pasting,
-    "place_boxes": lambda a: a.EXTENT,
+    "place_boxes": lambda a: cdiv(a.EXTENT * (3 if a.FORM == 6 else 1), a.POINTS),  # Keypoints have three values.
 }
 
 _GREEDY = (
-    "Greedy NMS is serial within a class. A round keeps one box, and classes run side by side, so only a class that "
+    "Greedy NMS is serial within a class, and classes run side by side. A round keeps one box, so only a class that "
     "fills all K results takes K rounds."
 )
+_SWEEP = "Overlaps come from a launch that fills the GPU. What is left is serial, and ends once enough boxes are kept."
+_RANKING = "Only for a K of 6000. The programs fill the GPU, so shorter ones would be no faster."
 # Why a launch, or a whole op, may break a rule.
 REASONS: Mapping[tuple[str, str], str] = {
     **{(kernel, rule): _GREEDY for kernel in ("suppress_class", "suppress_shared") for rule in ("rounds", "programs")},
-    ("sweep", "programs"): "The overlaps come from a launch that fills the GPU. What is left is serial in each level.",
+    ("sweep", "programs"): _SWEEP,
+    ("sweep", "rounds"): _SWEEP,
+    ("find_floor", "rounds"): _RANKING,
+    ("rank_and_decode", "rounds"): _RANKING,
+    ("list_candidates", "programs"): "There is a program for each class, which makes one pass over its scores.",
     ("keep_boxes", "programs"): "Greedy NMS is serial within a class. A round settles 64 candidates.",
-    ("list_candidates", "programs"): "There is a program for each class, and each makes one pass over its scores.",
-    ("place_boxes", "rounds"): "A round is one vertex of every polygon, and about 50 instructions.",
-    ("find_floor", "rounds"): "Only for a K of 6000. Its programs fill the GPU, so more of them would be no faster.",
-    ("MaskNms", "launches"): "Each needs the whole result of the last, and all but three take a few microseconds.",
+    ("MaskNms", "launches"): "Each launch needs all the results of the one before, and nine of the twelve are short.",
 }
 
 

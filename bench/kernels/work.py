@@ -102,7 +102,7 @@ def op_work(case: Case, variant: int = 0, **shares: float) -> Work:
         lambda: [plan_for(*case)],
         {str(at): tensor for at, tensor in enumerate(case.inputs)},
         lambda outputs: assert_same([*outputs.values()], expected()),
-        lambda device: peers.of_op(case.op, [tensor.to(device) for tensor in case.inputs], expected),
+        lambda device: peers.of_op(case.op, [tensor.to(device) for tensor in case.inputs], expected()),
         variant,
         shares=shares,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -15,11 +15,6 @@ from deploycc.bundle.manifest import Resampler
 
 Load = Literal["typical", "crowded", "empty"]
 LOADS: tuple[Load, ...] = get_args(Load)
-
-
-class Workload(NamedTuple):
-    make: Callable[[Load, bool], Work]  # The flag asks for toy sizes.
-    target: float | None = None  # Times the peer's speed, on an H100 and typical input.
 
 
 def _by(load: Load, typical: Any, crowded: Any, empty: Any) -> Any:
@@ -54,7 +49,7 @@ def _proposals(load: Load, toy: bool) -> Work:
     for head in inputs[2:]:
         logits = head[:, :3].float()
         head[:, :3] = _by(load, logits, 6 * torch.nn.functional.avg_pool2d(logits, 9, 1, 4), -1 - logits.abs())
-    return op_work(Case(op, inputs), candidates=0.02)
+    return op_work(Case(op, inputs), candidates=0.02, matrix=0.56)
 
 
 def _c4_proposals(load: Load, toy: bool) -> Work:
@@ -65,7 +60,9 @@ def _c4_proposals(load: Load, toy: bool) -> Work:
     op, inputs = cases.proposals_case(0, canvas=canvas, batch=1, dtype=torch.float16, **options)
     inputs[2] = inputs[2][..., ::4, ::4].contiguous()
     anchors = torch.tensor(op.model_dump()["cell_anchors"]) * _by(load, 4, 16, 4)
-    return op_work(Case(type(op)(**op.model_dump() | {"cell_anchors": anchors.tolist()}), inputs), candidates=0.3)
+    return op_work(
+        Case(type(op)(**op.model_dump() | {"cell_anchors": anchors.tolist()}), inputs), candidates=0.3, matrix=0.52
+    )
 
 
 def _roi_align(side: int, int8: bool, load: Load, toy: bool, **settings: Any) -> Work:
@@ -114,13 +111,13 @@ def _box_nms(load: Load, toy: bool) -> Work:
 
 
 def _onnx_nms(load: Load, toy: bool) -> Work:
-    """A one-stage detector's 8400 boxes, about 300 or 3000 of them above the threshold."""
+    """A one-stage detector's 8400 boxes, about 400 or 4000 of them above the threshold."""
     rows, classes = (9, 2) if toy else (8400, 80)
-    op, inputs = cases.onnx_nms_case(0, rows=rows, classes=classes, batch=1, score_threshold=0.25)
+    op, inputs = cases.onnx_nms_case(0, rows=rows, classes=classes, batch=1)
     inputs[0][0], owners = _gathered(rows, _by(load, 20, 150, 1))
     chosen = owners % _by(load, 4, 1, 1) == torch.arange(classes)[:, None]
     chosen[:, _by(load, 400, 4000, 0) :] = False
-    inputs[1] *= chosen
+    inputs[1] = inputs[1].abs() * chosen
     return op_work(Case(op, inputs), **dict.fromkeys(("keys", "order"), float(chosen.float().mean())))
 
 
@@ -158,6 +155,8 @@ def _mask_nms(kind: str, load: Load, toy: bool) -> Work:
     share = 1 if kind == "given" or toy else _by(load, 0.001, 0.01, 0)
     dtype = torch.float32 if kind == "given" else torch.float16
     op, inputs = cases.mask_nms_case(0, kind, grids=grids, share=share, batch=1, dtype=dtype, **options)
+    if toy and kind in ("dynamic", "levels"):
+        inputs[1].abs_()  # With so few channels, most random kernels make no mask.
     if share == 1:
         scores = inputs[0] * (torch.arange(options["classes"]) < _by(load, 10, 1, 0))
         inputs[0] = torch.where((scores > 0) & (scores == scores.amax(2, keepdim=True)), 0.2 + 0.8 * scores, 0)
@@ -177,28 +176,24 @@ def _paste(name: str, load: Load, toy: bool) -> Work:
     return paste_work(*cases.form_case(0, name, k=k, count=_by(load, -(-k // 5), k, 0), size=size), size, source)
 
 
-WORKLOADS = {
-    "proposals": Workload(_proposals, 10),
-    "box_roi_align": Workload(partial(_roi_align, 7, False), 5),
-    "box_roi_align_int8": Workload(partial(_roi_align, 7, True)),
-    "box_nms": Workload(_box_nms, 10),
-    "mask_roi_align": Workload(partial(_roi_align, 14, False), 5),
-    "mask_roi_align_int8": Workload(partial(_roi_align, 14, True)),
-    "adaptive_roi_align": Workload(partial(_roi_align, 7, False, samples=0, aligned=True)),
-    "roi_pool": Workload(partial(_roi_align, 7, False, mode="pool")),
-    "c4_proposals": Workload(_c4_proposals),
-    "c4_roi_align": Workload(_c4_roi_align),
-    "keypoints": Workload(_keypoints),
-    "onnx_nms": Workload(_onnx_nms),
-    "mask_nms_given": Workload(partial(_mask_nms, "given"), 5),
-    **{f"mask_nms_{kind}": Workload(partial(_mask_nms, kind)) for kind in ("dynamic", "product", "levels")},
-    "top_k": Workload(_top_k),
-    "class_nms": Workload(_class_nms),
-    "panoptic_merge": Workload(_panoptic),
-    **{f"resize_{name}": Workload(partial(_resize, name)) for name in get_args(Resampler)},
-    "paste_box_masks": Workload(partial(_paste, "box_masks"), 20),
-    **{
-        f"paste_{name}": Workload(partial(_paste, name))
-        for name in ("sampled_masks", "map_masks", "segments", "polygons")
-    },
+# Each takes a load, and whether to use toy sizes. Where several share a tuning, a sweep times the first.
+WORKLOADS: dict[str, Callable[[Load, bool], Work]] = {
+    "proposals": _proposals,
+    "box_roi_align": partial(_roi_align, 7, False),
+    "box_roi_align_int8": partial(_roi_align, 7, True),
+    "box_nms": _box_nms,
+    "mask_roi_align": partial(_roi_align, 14, False),
+    "mask_roi_align_int8": partial(_roi_align, 14, True),
+    "adaptive_roi_align": partial(_roi_align, 7, False, samples=0, aligned=True),
+    "roi_pool": partial(_roi_align, 7, False, mode="pool"),
+    "c4_proposals": _c4_proposals,
+    "c4_roi_align": _c4_roi_align,
+    "keypoints": _keypoints,
+    "onnx_nms": _onnx_nms,
+    **{f"mask_nms_{kind}": partial(_mask_nms, kind) for kind in ("given", "dynamic", "product", "levels")},
+    "top_k": _top_k,
+    "class_nms": _class_nms,
+    "panoptic_merge": _panoptic,
+    **{f"resize_{name}": partial(_resize, name) for name in get_args(Resampler)},
+    **{f"paste_{name}": partial(_paste, name) for name in cases.FORMS if name != "boxes"},
 }

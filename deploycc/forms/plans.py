@@ -72,7 +72,7 @@ def place_plan(form: Form) -> Plan:
         offsets = plan.output("int64", (k + 1,), aligned=False, name="offsets")
     if points:
         outlines = plan.output(*form.spec(), aligned=False, name="outlines")
-    warps = max(1, min(16, power_of_two(k) // 32))
+    warps = 16 if points else max(1, min(16, power_of_two(k) // 32))
     plan.variant()
     if form.boxes_from_masks:
         plan.launch(f"{_KERNELS}:clear_windows", (1,), warps=warps, windows=windows, K=k, BLOCK=power_of_two(k))
@@ -102,6 +102,7 @@ def place_plan(form: Form) -> Plan:
         K=k,
         ROW_ALIGNMENT=_ROW_ALIGNMENT,
         BLOCK=power_of_two(k),
+        POINTS=max(1, min(64, 2048 // power_of_two(k))),
     )
     return plan.finish()
 

@@ -95,16 +95,6 @@ def decode_boxes(
 
 
 @triton.jit
-def overlaps(a: tl.tuple, b: tl.tuple, THRESHOLD: tl.constexpr) -> tl.tensor:
-    """Whether IoU is above the threshold. The division rounds exactly, so a tie falls as in PyTorch."""
-    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
-    height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
-    shared = width * height
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared
-    return tl.div_rn(shared, union) > THRESHOLD
-
-
-@triton.jit
 def iou_limit(threshold: tl.tensor) -> tl.tuple:
     """For `exceeds`: minus the threshold, in two halves of 12 bits, and half the gap to the next FP32 value."""
     whole = tl.cast(threshold, tl.float32)

@@ -93,6 +93,7 @@ def place_boxes(
     K: tl.constexpr,
     ROW_ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
+    POINTS: tl.constexpr,  # How many of each row's are taken at once.
 ) -> None:
     row = tl.arange(0, BLOCK)
     real = row < tl.minimum(tl.load(count), K)
@@ -100,11 +101,11 @@ def place_boxes(
     scale_x, scale_y = ratio(sizes[5], sizes[3]), ratio(sizes[4], sizes[2])
     box = (x1 * scale_x, y1 * scale_y, x2 * scale_x, y2 * scale_y)
     if FORM == KEYPOINTS:
-        for point in range(EXTENT):
-            at = 3 * (row * EXTENT + point)
-            tl.store(outlines + at, tl.load(shapes + at, row < K) * scale_x, row < K)
-            tl.store(outlines + at + 1, tl.load(shapes + at + 1, row < K) * scale_y, row < K)
-            tl.store(outlines + at + 2, tl.load(shapes + at + 2, row < K), row < K)
+        for first in range(0, 3 * EXTENT, POINTS):
+            field = first + tl.arange(0, POINTS)[None, :]
+            at, there = row[:, None] * (3 * EXTENT) + field, (row < K)[:, None] & (field < 3 * EXTENT)
+            scale = tl.where(field % 3 == 0, scale_x, tl.where(field % 3 == 1, scale_y, 1.0))
+            tl.store(outlines + at, tl.load(shapes + at, there) * scale, there)
     elif FORM != BOXES:
         if FORM == BOX_MASKS:
             _, _, left, right = mask_span(box[0], box[2], sizes[5], EXTENT)
@@ -115,14 +116,15 @@ def place_boxes(
         elif FORM == POLYGONS:
             right = tl.zeros((BLOCK,), tl.int32)
             left, top, bottom = right + _FAR, right + _FAR, right
-            for corner in range(EXTENT):
-                at = 2 * (tl.minimum(row, K - 1) * EXTENT + corner)
+            for first in range(0, EXTENT, POINTS):  # Lanes past an end repeat the last row or vertex.
+                corner = first + tl.arange(0, POINTS)[None, :]
+                at = 2 * (tl.minimum(row, K - 1)[:, None] * EXTENT + tl.minimum(corner, EXTENT - 1))
                 exact_x, x = vertex(shapes + at, sizes[3], sizes[5])
                 exact_y, y = vertex(shapes + at + 1, sizes[2], sizes[4])
-                tl.store(outlines + at, exact_x, row < K)
-                tl.store(outlines + at + 1, exact_y, row < K)
-                left, top = tl.minimum(left, x), tl.minimum(top, y)
-                right, bottom = tl.maximum(right, x + 1), tl.maximum(bottom, y + 1)
+                tl.store(outlines + at, exact_x, (row < K)[:, None] & (corner < EXTENT))
+                tl.store(outlines + at + 1, exact_y, (row < K)[:, None] & (corner < EXTENT))
+                left, top = tl.minimum(left, tl.min(x, 1)), tl.minimum(top, tl.min(y, 1))
+                right, bottom = tl.maximum(right, tl.max(x, 1) + 1), tl.maximum(bottom, tl.max(y, 1) + 1)
         else:
             left, top = tl.load(windows + 4 * row, real, 0), tl.load(windows + 4 * row + 1, real, 0)
             right, bottom = tl.load(windows + 4 * row + 2, real, 0), tl.load(windows + 4 * row + 3, real, 0)

@@ -115,7 +115,7 @@ class PlanBuilder:
         return {name: self._tuning.choose(launch, name, values) for name, values in options.items()}
 
     def launch(self, source: Any, grid: Sequence[Size | int], *, warps: int = 4, **arguments: Any) -> None:
-        """Record a launch of `module:function`, or of a Triton function itself, whose signature then sorts the arguments.
+        """Record a launch of `module:function`, or of a Triton function itself, whose signature sorts the arguments.
 
         Upper-case arguments are compile-time constants. The others are buffers, integers or tuples of
         either, and must be given in the order of the kernel's parameters. A sweep may halve or double `warps`.

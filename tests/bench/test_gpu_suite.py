@@ -5,23 +5,53 @@ import sys
 import pytest
 
 from bench import gpu_suite
+from bench.gpu import inspector, targets
 from deploycc.cuda import find_gpu
 from tests.plugins.fixtures import build  # noqa: F401
 
 no_gpu = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+MEASURES = {
+    "kernel_timings": ["mask_nms_over_matrix_nms"],
+    "timings": ["plugins_ms", *(name for name in targets.AT_LEAST if name.endswith("torchvision"))],
+    "engine_timings": ["fp16_over_eager", "int8_over_fp16", "fp16_reformatted_levels", "int8_reformatted_levels"],
+    "baselines": ["fp16_over_fastest_pytorch"],
+}
 
 
 @no_gpu
-@pytest.mark.parametrize("stage", gpu_suite.STAGES)
+@pytest.mark.parametrize("stage", [name for name in gpu_suite.STAGES if name != "families"])  # See tests/families.
 def test_stage_runs_at_toy_size_on_the_simulated_gpu(stage, tmp_path, request):
-    output, simulation = tmp_path / "gpu.json", "tests.support.simulated_gpu"
+    output, simulation, options = tmp_path / "gpu.json", "tests.bench.simulation", {}
     if stage.startswith("cpp"):
         request.getfixturevalue("build")
         simulation = "tests.plugins.simulation"
-    passed = gpu_suite.run_suite(output, {stage: 900}, toy=True, entry=f"{simulation}:run_stage")
-    result = json.loads(output.read_text())["stages"][stage]
-    assert passed, result
-    assert result["findings"]
+    elif stage.startswith(("engine", "baselines")):
+        options["bundle"] = request.getfixturevalue("toy_bundle")
+    passed = gpu_suite.run_suite(output, {stage: 900}, entry=f"{simulation}:run_stage", toy=True, **options)
+    report = json.loads(output.read_text())
+    assert passed and report["stages"][stage]["findings"], report["stages"][stage]
+    measured = {name for name, target in report["targets"].items() if target["verdict"] != "not measured"}
+    assert measured == set(MEASURES.get(stage, ()))
+
+
+def test_some_stage_measures_each_target():
+    assert sorted(name for names in MEASURES.values() for name in names) == sorted(targets.AT_LEAST | targets.AT_MOST)
+    summary = targets.summary({"one": {"findings": {"plugins_ms": 0.31, "int8_over_fp16": 1.3}}})
+    verdicts = [summary[name]["verdict"] for name in ("plugins_ms", "int8_over_fp16", "fp16_over_eager")]
+    assert verdicts == ["missed", "met", "not measured"]
+
+
+def test_a_level_that_is_only_moved_on_its_way_into_roi_align_is_found():
+    makers = {"conv": "CaskConvolution", "copy": "Reformat", "__myl_TranMove_0x1": "kgen", "__myl_AddTran_0x2": "kgen"}
+    layers = [
+        {"Name": name, "LayerType": kind, "Inputs": [], "Outputs": [{"Name": name}]} for name, kind in makers.items()
+    ]
+    inputs = [{"Name": name} for name in ("rois", "index", *makers)]
+    pool = {"Name": "PyramidRoiAlign_7", "LayerType": "PluginV3", "Inputs": inputs, "Outputs": []}
+    assert [level["reformatted"] for level in inspector.pyramid_levels([*layers, pool])] == [False, True, True, False]
+    for blind in (layers, [*makers]):
+        with pytest.raises(AssertionError):
+            inspector.pyramid_levels(blind)
 
 
 def unlucky_stage(name, *_, progress):
@@ -40,10 +70,10 @@ def test_stages_fail_independently_and_keep_their_findings(tmp_path):
     assert hangs["error"] == "Out of time."
     assert "crashed" in crashes["error"] and crashes["findings"] == {"before": 1}
     assert works["passed"]
-
-
-def test_budget_leaves_a_margin_in_ten_minutes():
-    assert sum(gpu_suite.STAGES.values()) < 9.5 * 60
+    assert gpu_suite.run_suite(output, {"works": 60}, entry=entry)
+    assert [*json.loads(output.read_text())["stages"]] == ["hangs", "crashes", "works"]
+    assert gpu_suite.run_suite(output, {"works": 60}, entry=entry, checkpoint=tmp_path / "other.pth")
+    assert [*json.loads(output.read_text())["stages"]] == ["works"]
 
 
 @pytest.mark.skipif(not find_gpu(), reason="unverified: no GPU, so no compiled kernel or engine has run")

@@ -31,6 +31,13 @@ def test_class_nms_equals_torchvision(interpreter, seed, rows, share, k):
     assert kept[:count].tolist() == row[best].tolist() and labels[:count].tolist() == label[best].tolist()
 
 
+def test_class_nms_holds_all_the_rows_of_a_crowded_class_and_only_the_candidates_of_another(interpreter):
+    op, (boxes, scores) = class_nms_case(0, rows=1500, classes=3, share=1, batch=1, max_detections=12)
+    scores = (scores * 8).ceil() / 8  # Ties.
+    scores[0, 1024:, 1], scores[0, :, 2] = 0, 0
+    assert set(all_forms(interpreter, op, [boxes, scores], static=False)[3][0].tolist()) == {0, 1}
+
+
 @pytest.mark.parametrize(("side", "dtype"), [(9, torch.float32), (56, torch.float16)])
 def test_keypoints_equal_torchvisions(interpreter, side, dtype):
     op, inputs = keypoints_case(0, rows=4, joints=2, side=side, canvas=(60, 90), dtype=dtype)

@@ -7,6 +7,7 @@ from bench.gpu.rig import plan_for
 from deploycc import InputError
 from deploycc.errors import DeployccError
 from deploycc.forms.plans import paste_plan, place_plan
+from deploycc.ops import BoxCoding
 from deploycc.ops.resize_pad import resize_plan
 from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
 from deploycc.plans.schema import Plan
@@ -14,7 +15,7 @@ from deploycc.plans.schema import Plan
 
 def form_plans(name, k):
     form, _ = more.form_case(0, name, k=k, count=1, size=(8, 8))
-    return [place_plan(form), *([paste_plan(form)] if form.output else [])]
+    return [place_plan(form), *([paste_plan(form)] if form.has_masks else [])]
 
 
 def test_the_other_families_kernels_compile_for_the_oldest_and_the_newest_architecture():
@@ -25,9 +26,11 @@ def test_the_other_families_kernels_compile_for_the_oldest_and_the_newest_archit
         more.top_k_case(0, lengths=(9,) * 5, k=1000),
         more.class_nms_case(0, rows=5000, classes=80, batch=1),
         more.panoptic_case(0, slots=128, side=3, dtype=torch.float16),
+        more.keypoints_case(0, rows=1, joints=17, side=56, canvas=(8, 8), dtype=torch.float16),
+        more.onnx_nms_case(0, rows=1, classes=1),
     ]
-    plans = [*(plan_for(*case) for case in cases), resize_plan("opencv"), resize_plan("corners")]
-    plans += [plan for name in ("map_masks", "segments", "polygons", "boxes") for plan in form_plans(name, 100)]
+    plans = [*(plan_for(*case) for case in cases), *map(resize_plan, ("opencv", "corners", "pillow"))]
+    plans += [plan for name in more.FORMS if name != "box_masks" for plan in form_plans(name, 100)]
     for plan in compile_plans(plans, [75, 120]):
         assert all(kernel.images[sm].shared_bytes <= 64 * 1024 for kernel in plan.kernels for sm in (75, 120))
 
@@ -57,8 +60,14 @@ def test_unusual_settings_compile():
         roi_align_case(
             0, rois=1, channels=3, canvas=(32, 32), levels=1, size=(1, 1), samples=0, aligned=True, mode="max"
         ),
-        proposals_case(0, canvas=(32, 32), levels=1, ratios=(1,), pre_nms_top_k=16384, post_nms_top_k=1),
-        box_nms_case(0, rois=1, classes=2, max_detections=1),
+        *(
+            roi_align_case(0, rois=1, channels=3, canvas=(32, 32), levels=1, size=(1, 1), mode=mode)
+            for mode in ("corner_max", "pool", "mmcv_pool")
+        ),
+        proposals_case(0, canvas=(32, 32), strides=(4,), levels=1, ratios=(1,), pre_nms_top_k=16384, post_nms_top_k=1),
+        box_nms_case(
+            0, rois=1, classes=2, max_detections=1, first_label=0, shift_up_to=0, coding=BoxCoding(min_growth=-4)
+        ),
         box_nms_case(0, rois=8192, classes=2, batch=1, max_detections=4096),
         box_nms_case(0, rois=100, classes=1204, batch=1),
     ]
@@ -82,7 +91,7 @@ def test_an_unknown_architecture_is_refused():
 
 def test_the_interpreter_catches_a_write_out_of_range(interpreter):
     plan = resize_plan()
-    short = plan.model_copy(update={"outputs": (plan.outputs[0].model_copy(update={"shape": (3,)}), plan.outputs[1])})
+    short = plan.model_copy(update={"outputs": (plan.outputs[0].model_copy(update={"shape": (3,)}), *plan.outputs[1:])})
     sizes = dict.fromkeys(("source_width", "bgr", "height", "width", "canvas_height", "canvas_width"), 2)
     with pytest.raises(DeployccError, match="wrote outside"):
         interpreter.run(short, [torch.zeros(2, 6, dtype=torch.uint8).numpy()], **sizes)
