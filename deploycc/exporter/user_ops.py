@@ -86,7 +86,7 @@ def _store(op: Op, tensors: Sequence[Tensor], trace: Trace) -> StoredOp:
         try:
             form = {"function": _derived(op, tensors, trace).SerializeToString()}
         except InputError as error:
-            form = {"why_no_function": str(error).rstrip(".")}
+            form = {"why_no_function": str(error).split(". ")[0].rstrip(".")}  # The rest is advice on `torch.export`.
     return StoredOp(
         name=name,
         origin=op.dumps(),
