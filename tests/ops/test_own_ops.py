@@ -158,7 +158,7 @@ def test_an_op_with_no_onnx_form_still_builds_and_says_what_cannot_run(tmp_path)
     assert b'"op":"user:BoxNms"' in deploycc.build_engine(bundle, sm=[86]).read_bytes()
     with pytest.raises(InputError, match="BoxNms has no ONNX form, so ONNX Runtime"):
         deploycc.load(bundle, "onnxruntime")
-    with pytest.raises(InputError, match="branches on a size.*Leave out --no-plugins"):
+    with pytest.raises(InputError, match=r"branches on a size.*Leave out --no-plugins"):
         deploycc.build_engine(bundle, plugins=False)
 
     # A bundle that names a module as its kernel is refused.
