@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 import deploycc
-from bench.int8_targets import EXISTING, PRECISIONS
+from bench.int8_targets import PRECISIONS
 from deploycc import machine, progress
 from deploycc.bundle.store import TensorBundle
 from deploycc.runtime.images import find_images
@@ -22,6 +22,7 @@ from deploycc.tensors.compare import TOLERANCES, compare
 from deploycc.tensors.samples import Arrays, read_sample
 from deploycc.tensors.source import tensor_source
 
+EXISTING = click.Path(exists=True, path_type=Path)
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = {"resnet50": {"pixels": "1..8,3,224,224"}, "detr": {"pixel_values": "1..2,3,320..480,320..480"}}
 

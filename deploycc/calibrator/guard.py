@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from deploycc.bundle.calibration import Calibration, Target
 from deploycc.bundle.manifest import AnyManifest, Manifest, Precision, TensorManifest
@@ -59,7 +60,9 @@ def agreement_truths(paths: Sequence[Path], found: Sequence[Detections]) -> Trut
     truths = []
     for path, each in pairs:
         confident = (record for record in records(each, "", 0) if record["score"] >= CONFIDENT)
-        objects = [record | {"iscrowd": 0, "area": record["bbox"][2] * record["bbox"][3]} for record in confident]
+        objects: list[dict[str, Any]] = [
+            record | {"iscrowd": 0, "area": record["bbox"][2] * record["bbox"][3]} for record in confident
+        ]
         for one in objects:
             if points := one.get("keypoints"):  # An annotation's third number says that a point is visible.
                 one["keypoints"] = [2 if at % 3 == 2 else value for at, value in enumerate(points)]

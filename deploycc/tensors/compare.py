@@ -86,7 +86,7 @@ class _Tally:
             return
         off = np.abs(got - wanted)
         errors = np.square(off).sum() if self.floats else np.count_nonzero(off)
-        self.sums[sample] = _Sums(wanted.size, wanted.sum(), np.square(wanted).sum(), errors)
+        self.sums[sample] = _Sums(wanted.size, wanted.sum(), np.square(wanted).sum(), float(errors))
         self.largest, self.peak = max(self.largest, np.abs(wanted).max(initial=0)), max(self.peak, off.max(initial=0))
 
     def difference(self) -> Difference:

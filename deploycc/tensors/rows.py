@@ -1,4 +1,4 @@
-"""Pair up the rows that NMS kept. Below FP32, rounding changes their order, and which of the marginal ones are there."""
+"""Pair up the rows that NMS kept. Below FP32, rounding changes their order, and which marginal ones are there."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ _FARTHEST = 0.25  # Between the rows of a pair, in standard deviations.
 
 
 def paired(expected: Arrays, actual: Arrays, padded: Mapping[str, Padding]) -> tuple[Arrays, Arrays, int, int]:
-    """Both sides with only the rows that pair up, in the same order; then how many rows did, and how many there were."""
+    """Both sides with only the rows that pair up, in the same order; then how many rows did, and of how many."""
     expected, actual, kept, total = dict(expected), dict(actual), 0, 0
     for count in {each.count for each in padded.values()}:
         axes = {name: each.axis for name, each in padded.items() if each.count == count}

@@ -126,7 +126,7 @@ def _photo(image: Any, spec: Input, photos: Photos, shape: tuple[int, ...] | Non
     elif pairs[0][0].symbol and pairs[0][0].symbol == pairs[1][0].symbol:
         height = width = max(height, width)
     picture = ImageOps.fit(Image.fromarray(pixels), (width, height), Image.Resampling.BILINEAR)
-    values = np.atleast_3d(picture.convert("L") if photos.channels == "L" else picture)
+    values = np.atleast_3d(np.asarray(picture.convert("L") if photos.channels == "L" else picture))
     values = values[..., ::-1] if photos.channels == "BGR" else values
     if spec.dtype == "float32":
         values = ((values / 255 - photos.mean) / photos.std).astype(np.float32)

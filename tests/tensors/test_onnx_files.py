@@ -76,7 +76,8 @@ def test_a_newer_opset_with_a_branch_needs_no_option(tmp_path):
 
 def test_padded_outputs_are_trimmed_to_the_originals(run, tmp_path):
     path, random = write(tmp_path / "nms.onnx", NMS), np.random.default_rng(1)
-    assert "1 plugins" in run("compile", path, "-o", bundle := tmp_path / "bundle", "--sm", 86)
+    bundle = tmp_path / "bundle"
+    assert "1 plugins" in run("compile", path, "-o", bundle, "--sm", 86)
     inputs = {"boxes": random.random((1, 20, 4), np.float32), "scores": random.random((1, 2, 20), np.float32)}
     found = deploycc.load(bundle, "onnxruntime").run(inputs)
     assert [*found] == ["kept"] and 2 < len(found["kept"]) < 40
