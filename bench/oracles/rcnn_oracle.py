@@ -71,10 +71,11 @@ def _take_trained(model: Any, path: Path) -> None:
 
     def layers(module: Any) -> list[Any]:
         def place(name: str, layer: Any) -> tuple[int, ...]:
-            trunk = not any(part in name for part in ("fpn", "neck", "rpn", "roi_head"))
-            shortcut, norm = "shortcut" in name or "downsample" in name, layer.weight.ndim == 1
-            lateral, head = "lateral" in name or "inner" in name, "rpn" in name or "roi_head" in name
-            return (0, norm, shortcut) if trunk else (2, "mask" in name, "roi_head" in name) if head else (1, lateral)
+            if "rpn" in name or "roi_head" in name:
+                return 2, "mask" in name, "roi_head" in name, name.endswith(("fc_cls", "fc_reg"))
+            if "fpn" in name or "neck" in name:
+                return 1, "lateral" in name or "inner" in name
+            return 0, layer.weight.ndim == 1, "shortcut" in name or "downsample" in name
 
         found = [(name, layer) for name, layer in module.named_modules() if hasattr(layer, "weight")]
         return [layer for _, layer in sorted(found, key=lambda item: place(*item))]

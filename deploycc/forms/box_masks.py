@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Size
 from deploycc.forms.base import Form, Placed, scale_back
-from deploycc.ops.resize_pad import Taps, bilinear_taps, blend, taps_around
+from deploycc.ops.resize_pad import Taps, bilinear_taps, blend, blend_above, taps_around
 from deploycc.plans.builder import Spec
 
 
-def _read(mask: NDArray[np.float32], across: Taps, down: Taps) -> NDArray[np.float32]:
-    """The taps count from a ring of zeros around the mask."""
+def _widened(mask: NDArray[np.float32], across: Taps) -> NDArray[np.float32]:
+    """Taps along both axes count from a ring of zeros around the mask."""
     ringed = np.zeros((len(mask) + 2,) * 2, np.float32)
     ringed[1:-1, 1:-1] = mask
-    return blend(blend(ringed, across, 1), down, 0)
+    return blend(ringed, across, 1)
 
 
 class BoxMasks(Form):
@@ -41,7 +41,7 @@ class BoxMasks(Form):
                 bilinear_taps(np.arange(*window[axis::2]) - origin[axis], m + 2, max(end[axis] - origin[axis], 1))
                 for axis in (0, 1)
             )
-            crops.append(_read(mask, across, down) > self.settings.mask_threshold)
+            crops.append(blend_above(_widened(mask, across), down, self.settings.mask_threshold))
         return Placed(boxes, windows, crops)
 
 
@@ -64,5 +64,5 @@ class SampledMasks(BoxMasks):
         crops = []
         for mask, box, window in zip(shapes, boxes, windows, strict=False):
             across, down = (taps(np.arange(*window[axis::2], dtype=np.float32), *box[axis::2]) for axis in (0, 1))
-            crops.append(_read(mask, across, down) >= self.settings.mask_threshold)
+            crops.append(blend_above(_widened(mask, across), down, self.settings.mask_threshold, np.greater_equal))
         return Placed(boxes, windows, crops)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Size
 from deploycc.forms.base import Form, Placed, scale_back
-from deploycc.ops.resize_pad import bilinear_taps, blend, corner_positions
+from deploycc.ops.resize_pad import bilinear_taps, blend, blend_above, corner_positions
 from deploycc.plans.builder import Spec
 
 Cut = Callable[[int, slice, slice], NDArray[np.bool_]]
@@ -70,10 +70,9 @@ class MapMasks(_Maps):
 
         def cut(at: int, rows: slice, columns: slice) -> NDArray[np.bool_]:
             (rows, down), (columns, across) = steps(0, rows), steps(1, columns)
-            values = shapes[at, rows, columns]
-            for axis, taps in ((1, across), (0, down)):  # Across first, while there are few rows.
-                values = blend(blend(values, taps[0], axis), taps[1], axis)
-            return values > self.settings.mask_threshold
+            # Across first, while there are few rows.
+            values = blend(blend(shapes[at, rows, columns], across[0], 1), across[1], 1)
+            return blend_above(blend(values, down[0], 0), down[1], self.settings.mask_threshold)
 
         return cut
 

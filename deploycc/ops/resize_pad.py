@@ -4,6 +4,7 @@ The runtime does this before the engine, because plugins cannot take uint8. Open
 whole grey levels.
 """
 
+from collections.abc import Iterator
 from typing import get_args
 
 import numpy as np
@@ -16,6 +17,7 @@ from deploycc.plans.schema import Plan
 
 # Resizing an axis: the two source pixels of each target pixel, and the second one's weight.
 Taps = tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float32]]
+_BAND = 1 << 16  # Floats that are worked on at once, so that they stay in the cache.
 
 
 def taps_around(position: NDArray[np.float32], source: int) -> Taps:
@@ -42,6 +44,23 @@ def blend(values: NDArray[np.generic], taps: Taps, axis: int) -> NDArray[np.floa
     return result
 
 
+def _bands(down: Taps, width: int) -> Iterator[tuple[slice, Taps]]:
+    step = max(_BAND // max(width, 1), 1)
+    for start in range(0, len(down[0]), step):
+        rows = slice(start, min(start + step, len(down[0])))
+        yield rows, (down[0][rows], down[1][rows], down[2][rows])
+
+
+def blend_above(
+    values: NDArray[np.float32], down: Taps, threshold: float, passes: np.ufunc = np.greater
+) -> NDArray[np.bool_]:
+    """`passes(blend(values, down, 0), threshold)`, without the floats of a large result."""
+    out = np.empty((len(down[0]), values.shape[1]), np.bool_)
+    for rows, taps in _bands(down, values.shape[1]):
+        passes(blend(values, taps, 0), threshold, out=out[rows])
+    return out
+
+
 def resize_pad(
     image: NDArray[np.uint8], size: tuple[int, int], canvas: tuple[int, int], resampler: Resampler = "torch"
 ) -> NDArray[np.float32]:
@@ -64,10 +83,13 @@ def resize_pad(
         else taps_around(corner_positions(source, target), source)
         for source, target in zip(image.shape, size, strict=False)
     )
-    # Only rows that are read are widened to floats, which is few of a large photo's.
-    rows, (top, bottom) = np.unique(np.stack(down[:2]), return_inverse=True)
-    for plane, target in zip(image[rows].transpose(2, 0, 1), out, strict=True):
-        target[: size[0], : size[1]] = blend(blend(plane, across, 1), (top, bottom, down[2]), 0)
+    # Columns of the interleaved bytes, plane after plane. Only rows that are read are widened to floats.
+    near, far = ((3 * at + np.arange(3)[:, None]).ravel() for at in across[:2])
+    planar, flat = (near, far, np.tile(across[2], 3)), image.reshape(len(image), -1)
+    for part, (above, below, weight) in _bands(down, len(near)):
+        rows, (top, bottom) = np.unique(np.stack([above, below]), return_inverse=True)
+        band = blend(blend(flat[rows], planar, 1), (top, bottom, weight), 0)
+        out[:, part, : size[1]] = band.reshape(len(band), 3, -1).transpose(1, 0, 2)
     return out
 
 

@@ -20,24 +20,74 @@ def pool_body(op: PyramidRoiAlign, g: Body, rois: Value, image_index: Value, fea
     sides = rois.slice(1, 2, 4) - rois.slice(1, 0, 2)
     area = (sides.slice(1, 0, 1) * sides.slice(1, 1, 2)).reshape(-1)
     levels = g.ReduceSum((area.unsqueeze(1) >= [*op.level_areas[1:], math.nan]).to("int64"), [1], keepdims=0)
-    real = (image_index >= 0) & (image_index < features[0].size(0)) & (g.Abs(area) < math.inf)
+    real = (image_index >= 0) & (g.Abs(area) < math.inf)
     if g.static:
-        return _gather_body(op, g, rois, image_index, features, levels, real)
+        return _gather_body(op, g, rois, image_index, features, levels, real & (image_index < features[0].size(0)))
 
+    # ONNX Runtime dequantizes a map again for each node that reads it, even for its shape. So one node does.
+    maps = [g.Transpose(feature.to("float32"), perm=[0, 2, 3, 1]) for feature in features]
+    batch, _, _, channels = g.Split(g.Shape(maps[-1]), num_outputs=4, outputs=4)
+    real &= image_index < batch
     levels = g.Where(real, levels, len(features))  # Padding is one more level, of zeros.
     rows = [g.NonZero(g.Equal(levels, level)).reshape(-1) for level in range(len(features) + 1)]
-    pool = _max_pool_body if op.pools_pixels else _level_body
+    # Each takes a map [B, H, W, C] and gives [n, *size, C].
+    pool = _max_pool_body if op.pools_pixels else _average_body if op.mode == "average" else _max_body
     parts = [
-        pool(op, g, feature.to("float32"), g.Gather(rois, at), scale, g.Gather(image_index, at))
-        for feature, scale, at in zip(features, op.scales, rows, strict=False)
+        pool(op, g, pixels, g.Gather(rois, at), scale, g.Gather(image_index, at))
+        for pixels, scale, at in zip(maps, op.scales, rows, strict=False)
     ]
-    zeros = g.Expand(0.0, g.shape(rows[-1].size(0), features[0].size(1), *op.size))
+    zeros = g.Expand(0.0, g.shape(rows[-1].size(0), *op.size, channels))
     places = g.ScatterElements(levels, g.Concat(*rows, axis=0), g.arange(rois.size(0)))
-    return g.CastLike(g.Gather(g.Concat(*parts, zeros, axis=0), places), features[0])
+    pooled = g.Gather(g.Concat(*parts, zeros, axis=0), places)
+    return g.CastLike(g.Transpose(pooled, perm=[0, 3, 1, 2]), features[-1])
 
 
-def _level_body(op: PyramidRoiAlign, g: Body, feature: Value, rois: Value, scale: float, image_index: Value) -> Value:
-    boxes = rois * scale
+def _average_body(op: PyramidRoiAlign, g: Body, pixels: Value, rois: Value, scale: float, images: Value) -> Value:
+    """Averaging is separable: an RoI's window of the map, between two small matrices of weights.
+
+    That reads each pixel once, with its channels together. ONNX Runtime's own RoiAlign takes twice as long.
+    """
+    boxes, (_, *extents, channels) = rois * scale, g.Split(g.Shape(pixels), num_outputs=4, outputs=4)
+    bins = _bin_sizes(op, g, boxes)
+
+    def weights(axis: int) -> tuple[Value, Value, Value]:
+        """Along x or y: each window's start [N, 1], its length [N, 1], and weights [N, bins, the longest]."""
+        size, extent = bins.slice(1, axis, axis + 1).unsqueeze(2), extents[1 - axis].to("float32")
+        samples = g.Expand(float(op.samples), g.Shape(size)) if op.samples else g.Ceil(size)
+        step = g.arange(_largest(g, samples.to("int64"))).to("float32")
+        start = (boxes.slice(1, axis, axis + 1) - 0.5 * op.aligned).unsqueeze(2)
+        samples, exists = g.Max(samples, 1.0), step < samples
+        at = start + size * np.arange(float(op.size[1 - axis]))[:, None] + g.Min(step + 0.5, samples) * size / samples
+        share = g.Where(exists & (at >= -1.0) & (at <= extent), g.Reciprocal(samples), 0.0)
+        at = g.Min(g.Relu(at), extent - 1.0)
+        taps, far = g.Concat(g.Floor(at), g.Ceil(at), axis=2).to("int64"), (at - g.Floor(at)) * share
+        first = g.ReduceMin(taps, [1, 2])
+        length = g.ReduceMax(taps, [1, 2]) - first + 1
+        nothing = g.Expand(0.0, g.shape(rois.size(0), op.size[1 - axis], _largest(g, length)))
+        matrix = g.ScatterElements(nothing, taps - first, g.Concat(share - far, far, axis=2), axis=2, reduction="add")
+        return first.reshape(-1, 1), length.reshape(-1, 1), matrix
+
+    (left, width, across), (top, height, down) = weights(0), weights(1)
+    image, row = images.unsqueeze(1), g.arange(rois.size(0)).unsqueeze(1)
+    bounds = [image, top, left, image + 1, top + height, left + width, row, row * 0, row + 1, height, row + 1, width]
+    table, by_rows = g.Concat(*bounds, axis=1), g.shape(op.size[0], -1, channels)
+
+    def pool(at: Value) -> list[Value]:
+        start, stop, own, rows, columns = g.Split(g.Gather(table, at), [3, 3, 2, 2, 2], outputs=5)
+        window = g.Reshape(g.Slice(pixels, start, stop), [0, 0, -1])
+        by_row = g.Reshape(g.MatMul(g.Slice(down, own, rows, [0, 2]), window), by_rows)
+        return [g.MatMul(g.Slice(across, own, columns, [0, 2]), by_row)]
+
+    return g.for_each(rois.size(0), ["float32"], pool)[0].reshape(-1, *op.size, channels)
+
+
+def _largest(g: Body, counts: Value) -> Value:
+    """With shape [1], and at least 1."""
+    return g.ReduceMax(g.Concat(counts.reshape(-1), [1], axis=0))
+
+
+def _max_body(op: PyramidRoiAlign, g: Body, pixels: Value, rois: Value, scale: float, image_index: Value) -> Value:
+    feature, boxes = g.Transpose(pixels, perm=[0, 3, 1, 2]), rois * scale
 
     def align(boxes: Value, samples: int) -> Value:
         return g.RoiAlign(
@@ -51,13 +101,13 @@ def _level_body(op: PyramidRoiAlign, g: Body, feature: Value, rois: Value, scale
             coordinate_transformation_mode="half_pixel" if op.aligned else "output_half_pixel",
         )
 
-    if op.mode != "max":
-        return align(boxes, op.samples)
+    if op.mode == "corner_max":
+        return g.Transpose(align(boxes, op.samples), perm=[0, 2, 3, 1])
 
     # Take one sample of every bin at a time, by shifting the boxes until the bins' centres lie on it.
     bins = _bin_sizes(op, g, boxes)
     samples = g.Expand(float(op.samples), g.Shape(bins)) if op.samples else g.Ceil(bins)
-    most = g.ReduceMax(g.Concat(samples.reshape(-1), [1.0], axis=0), keepdims=0).to("int64")
+    most = g.Squeeze(_largest(g, samples.to("int64")), [0])
     usable = g.Max(samples, 1.0)
 
     def take(turn: Value, best: Value) -> tuple[Value, list[Value]]:
@@ -71,7 +121,7 @@ def _level_body(op: PyramidRoiAlign, g: Body, feature: Value, rois: Value, scale
     start = g.Expand(-math.inf, g.shape(boxes.size(0), feature.size(1), *op.size))
     (best,) = g.loop(most * most, [(start, "float32")], take)
     sampled = (samples.slice(1, 0, 1) > 0.0) & (samples.slice(1, 1, 2) > 0.0)
-    return g.Where(sampled.unsqueeze(2, 3), best, 0.0)
+    return g.Transpose(g.Where(sampled.unsqueeze(2, 3), best, 0.0), perm=[0, 2, 3, 1])
 
 
 def _bin_sizes(op: PyramidRoiAlign, g: Body, boxes: Value) -> Value:
@@ -122,8 +172,9 @@ def _gather_body(
     return g.Transpose(g.CastLike(pooled, table), perm=[0, 3, 1, 2])
 
 
-def _max_pool_body(op: PyramidRoiAlign, g: Body, feature: Value, rois: Value, scale: float, images: Value) -> Value:
+def _max_pool_body(op: PyramidRoiAlign, g: Body, pixels: Value, rois: Value, scale: float, images: Value) -> Value:
     """RoIPool. Each bin is one RoI of ONNX's own operator, which knows only Caffe's rounding."""
+    feature = g.Transpose(pixels, perm=[0, 3, 1, 2])
 
     def edges(axis: int) -> tuple[Value, Value]:
         """[N, bins] along x or y: each bin's first pixel and its last."""
@@ -145,5 +196,4 @@ def _max_pool_body(op: PyramidRoiAlign, g: Body, feature: Value, rois: Value, sc
         g.Expand(x, g.Shape(filled)).reshape(-1, 1) for x in (images.to("float32").unsqueeze(1, 2), x1, y1, x2, y2)
     )
     pooled = g.MaxRoiPool(feature, g.Concat(*columns, axis=1), pooled_shape=[1, 1])
-    pooled = g.Transpose(g.Reshape(pooled, g.shape(-1, *op.size, feature.size(1))), perm=[0, 3, 1, 2])
-    return g.Where(filled.unsqueeze(1), pooled, 0.0)
+    return g.Where(filled.unsqueeze(3), pooled.reshape(-1, *op.size, feature.size(1)), 0.0)

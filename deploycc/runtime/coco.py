@@ -24,7 +24,10 @@ def image_ids(names: Collection[str]) -> dict[str, int]:
 def encode_mask(window: NDArray[np.int32], crop: NDArray[np.bool_], size: tuple[int, int]) -> dict[str, Any]:
     """Compressed run-length encoding, column by column, without making the full-size mask."""
     height, width = size
-    columns, rows = np.diff(crop.T, prepend=False, append=False).nonzero()
+    ringed = np.zeros((len(crop) + 2, crop.shape[1]), np.bool_)
+    ringed[1:-1] = crop
+    # Changes are sought row by row, as memory lies, and `unique` then sorts them by column.
+    rows, columns = np.divmod(np.flatnonzero(ringed[1:] != ringed[:-1]), max(crop.shape[1], 1))
     changes = (columns + int(window[0])) * height + rows + int(window[1])
     # A run that ends at the foot of a column and one that starts at the head of the next are one run.
     places, uses = np.unique(changes[changes < height * width], return_counts=True)
