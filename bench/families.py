@@ -1,20 +1,25 @@
 """Each family at full size on this machine's CPU: `python -m bench.families FOLDER PHOTO...`.
 
-FOLDER is what `bench.oracles.mmdetection_oracle full` wrote for these photos: for each model a folder with its
-checkpoint and its framework's results. A folder with a deeplab2 checkpoint is timed too. Bundles that are there already
-are used again.
+FOLDER is what the scripts in bench/oracles wrote for these photos: for each model a folder with its checkpoint and its
+framework's results. A folder with a deeplab2 checkpoint is timed too. Bundles that are there already are used again.
+`--oracle` times an R-CNN beside Detectron2 or MMDetection itself, in place of deploycc's own module.
 """
 
+import os
+import subprocess
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
+from PIL import Image
 
 import deploycc
 from bench.commands import measure, record, recorded
 from bench.cpu_targets import dense_limits, speed
 from bench.oracles.results import detections_of
+from deploycc.benchmark.timing import interleave
 from deploycc.evaluate.match import TOLERANCES, compare
 
 STEPS = ("parity", "engine", "calibrate", "speed")
@@ -33,17 +38,44 @@ def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any
     }
 
 
-def _step(step: str, model: Path, photos: tuple[Path, ...]) -> Any:
+def beside_framework(name: str, bundle: Path, photos: tuple[Path, ...], oracle: tuple[Path, Path]) -> dict[str, Any]:
+    """Pixels to full-size masks. The framework runs in its own environment, and the two take turns."""
+    python, trained = oracle
+    command = [python, "-m", "bench.oracles.rcnn_oracle", "serve", "-", trained, *photos]
+    pixels = [np.array(Image.open(photo).convert("RGB")) for photo in photos]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"MODELS": name}, **pipes) as server:
+
+        def framework(at: int) -> int:
+            assert server.stdin and server.stdout
+            print(at, file=server.stdin, flush=True)
+            return int(server.stdout.readline())
+
+        def ours(predictor: deploycc.Predictor, at: int) -> object:
+            return predictor.predict([pixels[at]])[0].masks
+
+        rows = {
+            "fp32": partial(ours, deploycc.load(bundle, "onnxruntime", "fp32")),
+            "int8": partial(ours, deploycc.load(bundle, "onnxruntime", "int8")),
+        }
+        times = interleave({"framework": framework, **rows}, range(len(photos)), 20)
+    return {row: {"p50_ms": np.median(ms), "speedup": np.median(times["framework"] / ms)} for row, ms in times.items()}
+
+
+def _step(step: str, model: Path, photos: tuple[Path, ...], oracle: tuple[Path, Path] | None) -> Any:
     bundle, cache = model.with_name(f"{model.name}.bundle"), model.with_name(".kernels")
+    checkpoint, config = next(model.glob("model.p*"), None), next(model.glob("config.yaml"), None)
     if not bundle.exists():
-        deploycc.export(model / "model.pth" if (model / "model.pth").exists() else model, bundle, max_batch=1)
+        deploycc.export(checkpoint or model, bundle, config=config, max_batch=1)
     if step == "parity":
-        return parity(model, bundle, photos) if (model / "model.pth").exists() else None
+        return parity(model, bundle, photos) if checkpoint else None
     if step == "engine":
         return {"mib": round(deploycc.build_engine(bundle, sm=[86]).stat().st_size / 2**20)}
     if step == "calibrate":  # Ranges from one photo are enough for timing.
         return {"int8_share": deploycc.calibrate(bundle, photos[0], guard=False).rows[-1].int8_share}
-    report = speed(bundle, photos[0], ["eager"], seconds=20)
+    if oracle:
+        return beside_framework(model.name, bundle, photos, oracle)
+    report = speed(bundle, photos[0], ["eager"], seconds=10)
     memory = measure("predict", bundle, *photos, "--backend", "onnxruntime", cache=cache)["peak_gib"]
     return {"rows": report.model_dump()["rows"], "dense_limits": dense_limits(report), "predict_peak_gib": memory}
 
@@ -53,11 +85,19 @@ def _step(step: str, model: Path, photos: tuple[Path, ...]) -> Any:
 @click.argument("photos", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
 @click.option("--model", "models", multiple=True, help="Only these.")
 @click.option("--step", "steps", type=click.Choice(STEPS), multiple=True, default=STEPS)
+@click.option("--oracle", type=(Path, Path), metavar="PYTHON TRAINED", help="As for bench.oracles.rcnn_oracle.")
 @click.option("--json", "output", type=click.Path(path_type=Path), default="bench/results/families.json")
-def main(folder: Path, photos: tuple[Path, ...], models: tuple[str, ...], steps: tuple[str, ...], output: Path) -> None:
+def main(
+    folder: Path,
+    photos: tuple[Path, ...],
+    models: tuple[str, ...],
+    steps: tuple[str, ...],
+    oracle: tuple[Path, Path] | None,
+    output: Path,
+) -> None:
     for name in models or sorted(path.name for path in folder.iterdir() if path.is_dir() and "." not in path.name):
         for step in steps:
-            if (result := _step(step, folder / name, photos)) is not None:
+            if (result := _step(step, folder / name, photos, oracle)) is not None:
                 record(output, {name: recorded(output).get(name, {}) | {step: result}})
                 click.echo(f"{name} {step}: {result}")
 
