@@ -72,7 +72,7 @@ def read_file(path: Path) -> Any:
                 f"{path} holds a pickled object ({name[1]}), and loading that could run code. {TRUST_CURE}"
             ) from None
         if unpickling and re.search("Can only|unrecognized function|Unsupported operand (149|140)", str(error)):
-            raise InputError(f"{path} is pickled in a way that only running its code can read. {TRUST_CURE}") from None
+            raise InputError(f"{path} is pickled in a way whose loading could run code. {TRUST_CURE}") from None
         cause = "" if unpickling else f" ({first_line(error).split('. ')[0]})"
         raise InputError(f"{path} is damaged or is not a checkpoint{cause}. Copy or save it again.") from None
 

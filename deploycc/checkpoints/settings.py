@@ -71,6 +71,8 @@ def read_settings(path: StrPath | None) -> dict[str, Any]:
     if path is None:
         return {}
     text = read_text(path, "config", MAX_CONFIG_BYTES)
+    if not text.strip():  # As a failed copy leaves it. The defaults would apply unnoticed.
+        raise InputError(f"The config {path} is empty. Give the one that you trained with, or leave out --config.")
     try:
         settings = _parse(text, path) or {}
     except RecursionError:

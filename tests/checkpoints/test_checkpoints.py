@@ -54,15 +54,20 @@ def test_safetensors(tmp_path):
 
 
 def test_a_checkpoints_code_never_runs(tmp_path):
-    class Touches:
-        def __reduce__(self):
-            return pathlib.Path.touch, (tmp_path / "ran",)
+    class Calls:
+        def __init__(self, function, *more):
+            self.call = function, (tmp_path / "ran", *more)
 
-    torch.testing.assert_close(read_state(saved({"model": STATE, "extra": Touches()}, tmp_path)), STATE)
-    (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"model": Touches()}))
-    for path in (tmp_path / "plain.pkl", saved(torch.nn.Linear(1, 1), tmp_path)):
+        def __reduce__(self):
+            return self.call
+
+    torch.testing.assert_close(read_state(saved({"model": STATE, "extra": Calls(open, "w")}, tmp_path)), STATE)
+    for content in ({"model": STATE, "extra": Calls(pathlib.Path.touch)}, torch.nn.Linear(1, 1)):
         with pytest.raises(InputError, match=r"could run code.*state_dict"):
-            read_state(path)
+            read_state(saved(content, tmp_path))
+    (tmp_path / "plain.pkl").write_bytes(pickle.dumps({"model": Calls(open, "w")}))
+    with pytest.raises(InputError, match="could run code"):
+        read_state(tmp_path / "plain.pkl")
     assert not (tmp_path / "ran").exists()
 
 

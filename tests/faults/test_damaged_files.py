@@ -132,6 +132,7 @@ def doubling(first, step):
     [
         ("a.yaml", doubling("a0: &a0 [1]", "{new}: &{new} [*{old}, *{old}]"), "expands"),
         ("a.yaml", doubling("a0: &a0 {x: 1}", "{new}: &{new} {{<<: [*{old}, *{old}]}}"), "expands"),
+        ("a.yaml", "\n", "is empty"),
         ("a.yaml", "a: &a [*a]", "contains itself"),
         ("a.yaml", "a: " + "[" * 100_000, "too deeply"),
         ("a.yaml", "a: 1\nb: 2\na: 3", "a is set a second time on line 3"),
@@ -145,7 +146,7 @@ def doubling(first, step):
     ],
     ids=lambda value: value[:20],
 )
-def test_what_would_never_end_is_refused(tmp_path, name, text, message):
+def test_what_would_never_end_or_would_be_misread_is_refused(tmp_path, name, text, message):
     (path := tmp_path / name).write_text(text)
     readers = {".yaml": read_settings, ".py": read_config, ".textproto": deeplab2_config.read_config}
     with pytest.raises(InputError, match=message):
