@@ -49,5 +49,5 @@ def record(output: Path, results: Mapping[str, Any], keep: Container[str] | None
 
 def markdown(columns: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     head = [*columns]
-    lines = (head, ["---"] * len(head), *rows)
+    lines: Iterable[Iterable[object]] = (head, ["---"] * len(head), *rows)
     return "".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |\n" for line in lines)

@@ -67,7 +67,9 @@ class Subject:
             return {}
 
         def steps(count: int) -> dict[str, float]:
-            rows = {name: values[np.arange(count) % real] for name, values in outputs.items()} | {"count": [count]}
+            rows = {name: values[np.arange(count) % real] for name, values in outputs.items()} | {
+                "count": np.array([count])
+            }
             placed = host.place(frame, rows)
             found = partial(Detections.from_placed, placed, rows["scores"], rows["labels"], frame.source)
             return self.race(
@@ -80,7 +82,9 @@ class Subject:
 
     def stages(self, size: str) -> dict[str, Any] | None:
         found = profile(self.predictor, ImageJob(self.manifest, [picture(self.photo, size)]), self.seconds)
-        return found and {
+        if found is None:
+            return None
+        return {
             "outside_dense_share": round(found.outside_dense_share, 3),
             "ms": {stage.name: round(stage.ms, 3) for stage in found.stages},
         }

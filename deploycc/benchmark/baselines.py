@@ -80,7 +80,7 @@ def tuned(source: Any, tuning: Tuning, on_gpu: bool) -> Any:
                 layer.to(memory_format=torch.channels_last)
         forward = _in_precision(part.forward, device, dtype)
         mode = "reduce-overhead" if tuning.graphs else None
-        part.forward = torch.compile(forward, mode=mode) if tuning.compiled else forward  # type: ignore[method-assign]
+        part.forward = torch.compile(forward, mode=mode) if tuning.compiled else forward
     module.forward = _with_settings(module.forward, tuning, on_gpu)
     return source
 
@@ -107,7 +107,7 @@ def _with_settings(inner: Callable[..., Any], tuning: Tuning, on_gpu: bool) -> C
                 from torch._inductor import config
 
                 # Freezing folds the norms into the convolutions, and packs their weights once.
-                stack.enter_context(config.patch(freezing=True))  # type: ignore[attr-defined]
+                stack.enter_context(config.patch(freezing=True))
             if tuning.graphs:  # Otherwise each part's replay could overwrite the outputs of the one before.
                 torch.compiler.cudagraph_mark_step_begin()
             return inner(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,8 @@ class Calls:
     # Puts a batch of copies on the device, ready for the model, and gives the work of running only the model on them.
     engine: Callable[[Any, int], Work]
     batches: bool = True  # Whether it takes more than one.
+    # Called after `results` with the same input and the source model's result: what the row's should be.
+    expected: Callable[[Any, Any], Any] = field(default=lambda _, usual: usual)
 
 
 class Job(ABC):

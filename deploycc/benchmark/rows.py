@@ -59,7 +59,9 @@ def our_entries(
     def choices(name: str) -> Iterator[tuple[str, Precision | None, bool | None]]:
         if name == "tensorrt" and find_gpu():
             every = get_args(EnginePrecision)[::-1]
-            bare = [e.precision for key, e in bundle.manifest.engines.items() if "no-plugins" in key]
+            bare: list[Precision | None] = [
+                e.precision for key, e in bundle.manifest.engines.items() if "no-plugins" in key
+            ]
             has_ops = bool(bare) or any(engine.plugins for engine in bundle.manifest.engines.values())
             yield from ((name, each, has_ops or None) for each in ([precision] if precision else every))
             for each in ([precision] if precision else bare or [None]) if has_ops else []:

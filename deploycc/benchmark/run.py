@@ -52,13 +52,15 @@ class _Field:
         skip = partial(Skipped, backend=entry.backend, precision=entry.precision)
         try:
             with progress.step(f"Checking {entry.backend} {entry.precision or ''}".strip()):
-                row = entry.open()
-                actual = [*map(row.calls.results, self.job.inputs)]
+                row, actual, expected = entry.open(), [], []
+                for item, usual in zip(self.job.inputs, self._expected, strict=True):
+                    actual.append(row.calls.results(item))
+                    expected.append(row.calls.expected(item, usual))
         except excusable as error:
             said = str(error) if isinstance(error, DeployccError) else f"It fails: {first_line(error)}"
             self.skipped.append(skip(reason=said))
             return
-        check = self.job.check(self._source, self._expected, actual, row.tolerance)
+        check = self.job.check(self._source, expected, actual, row.tolerance)
         if check.verdict == "mismatch":
             reason = f"It does not match the source model at the {check.tolerance} tolerance: {check.detail}."
             self.skipped.append(

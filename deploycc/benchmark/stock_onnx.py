@@ -22,6 +22,20 @@ from deploycc.tensors.source import OnnxSource
 TITLE = "stock ONNX export"
 
 
+class _WithSize(nn.Module):
+    """A torchvision detector that also gives the size to which it resized its one image."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        sides: list[Tensor] = []
+        with self.model.transform.register_forward_hook(lambda _, __, out: sides.extend(out[0].image_sizes[0])):
+            (found,) = self.model([image])
+        return *found.values(), torch.stack(sides)
+
+
 class _Exported(nn.Module):
     """Stands in for a torchvision detector on one image, so that its source does the same work around it."""
 
@@ -31,7 +45,9 @@ class _Exported(nn.Module):
 
     def forward(self, images: list[Tensor]) -> list[dict[str, Tensor]]:
         (image,) = images
-        return [{name: torch.from_numpy(x) for name, x in self.session.run({"image": image.numpy()}).items()}]
+        found = self.session.run({"image": image.numpy()})
+        self.size = tuple(found.pop("size").tolist())
+        return [{name: torch.from_numpy(values) for name, values in found.items()}]
 
 
 @contextmanager
@@ -53,10 +69,23 @@ def exported(source: Any, job: Job) -> Calls:
             return job.of_source(OnnxSource(path))
     if not isinstance(source, TorchvisionSource):
         raise UnavailableError("deploycc rebuilt this model from its weights, so its framework's exporter is not here.")
-    images = [torch.tensor(job.inputs[0]).permute(2, 0, 1) / 255]
-    outputs = [*torch.no_grad()(source.module.__call__)(images)[0]]
+    return _detector(source, job)
+
+
+def _detector(source: TorchvisionSource, job: Job) -> Calls:
+    image, stock = torch.tensor(job.inputs[0]).permute(2, 0, 1) / 255, copy.copy(source)
+    outputs = [*torch.no_grad()(source.module.__call__)([image])[0]]
     axes = {"image": [1, 2]} | {name: [0, 2, 3] if name == "masks" else [0] for name in outputs}
-    with _traced(source.module, (images,), input_names=["image"], output_names=outputs, dynamic_axes=axes) as path:
-        source = copy.copy(source)
-        source.module = _Exported(Session(path))
-    return replace(job.of_source(source), batches=False)
+    names: dict[str, Any] = {"input_names": ["image"], "output_names": [*outputs, "size"]}
+    with _traced(_WithSize(source.module).eval(), (image,), dynamic_axes=axes, **names) as path:
+        stock.module = _Exported(Session(path))
+
+    def expected(pixels: Any, usual: Any) -> Any:
+        """Traced, torchvision finds its scale in FP32, which makes some images a pixel larger or smaller."""
+        if stock.module.size == source.preprocess().resized(pixels.shape[:2]):
+            return usual
+        alike = copy.deepcopy(source)
+        alike.module.transform.fixed_size = stock.module.size[::-1]
+        return alike.detect(pixels)
+
+    return replace(job.of_source(stock), batches=False, expected=expected)

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from PIL import Image
 from torch import nn
 
 import deploycc
+from bench.cpu_targets import targets
 from deploycc import machine, progress
 from deploycc.benchmark import baselines, rows, timing
 from deploycc.benchmark.image_job import ImageJob
@@ -26,7 +28,7 @@ from deploycc.runtime.backends.interpreter import PluginGraph
 from deploycc.runtime.backends.tensorrt import TensorRtBackend
 from deploycc.worker import Worker
 from tests.support import simulated_gpu, simulated_timing
-from tests.support.models import SCENES
+from tests.support.models import SCENES, scene
 
 
 def run(*arguments, status=0):
@@ -43,7 +45,9 @@ def full(tiny_bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     chosen = (f"--baseline={name}" for name in ("channels-last", "half", "cuda-graphs", "onnx"))
     files = ("--json", folder / "json", "--html", folder / "html")
-    text = run(tiny_bundle, "--images", SCENES[0], "--batch", 1, "--batch", 2, *chosen, *files)
+    # At this size, torchvision's export resizes to a pixel less than eager does.
+    Image.fromarray(scene(1, (479, 378))).save(photo := folder / "photo.png")
+    text = run(tiny_bundle, "--images", photo, "--batch", 1, "--batch", 2, *chosen, *files)
     return text, (folder / "json").read_text(), (folder / "html").read_text()
 
 
@@ -205,3 +209,12 @@ def test_an_engine_is_timed_by_events_and_by_layer(toy_bundle, tmp_path):
     assert row.engine.p50_ms > 0 and row.throughput[1] > 0
     assert (row.profile.plugins_ms, row.profile.reformats_into_plugins) == (2, (reformat,))
     assert "--no-plugins" in next(each.reason for each in report.skipped if each.backend == "tensorrt (no plugins)")
+
+
+def test_the_cpu_targets_are_ratios_within_one_run(full):
+    report = Report.model_validate_json(full[1])
+    profile = report.row("onnxruntime").profile.model_copy(update={"outside_dense_share": 0.2})
+    gains = {"onnxruntime": {"speedup": 2, "profile": profile}, "stock ONNX export": {"speedup": 2.5}}
+    report = report.model_copy(update={"rows": [row.model_copy(update=gains.get(row.backend)) for row in report.rows]})
+    found = [(each["measured"], each.get("met")) for each in targets(report)]
+    assert found == [(2, True), (0.8, False), (None, None), (None, None), (2.5, None), (0.2, False)]
