@@ -119,7 +119,7 @@ def main(
             measure("export", checkpoint, "-o", bundle, cache=cache)
         if not (bundle / INT8_CPU_MODEL).exists():
             _calibrate(bundle, train, cache)
-        report = speed(bundle, photos, ("onnx", *baselines), seconds)
+        report = speed(bundle, photos, sorted({"onnx", *baselines}), seconds)
     found = [*targets(report)]
     record(output, {"targets": found, "bench": report.model_dump(exclude={"hardware", "versions"})}, keep=["costs"])
     for table in tables(report):

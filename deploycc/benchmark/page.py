@@ -82,6 +82,6 @@ def page(report: Report) -> str:
     if notes := report.notes():
         parts += ["<h2>Notes</h2><ul>", *(f"<li>{escape(note)}" for note in notes), "</ul>"]
     checks = {row.title: f"{row.check.detail}, at the {row.check.tolerance} tolerance" for row in report.rows}
-    parts += _facts(f"Checks against the source model, on {report.images} inputs", checks)
-    parts += _facts("Hardware and versions", report.hardware | report.versions)
+    parts += _facts("Checks against the source model", checks)
+    parts += _facts("The run", {"inputs": report.images} | report.hardware | report.versions)
     return "\n".join([*parts, "</html>\n"])

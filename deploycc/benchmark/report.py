@@ -109,7 +109,7 @@ class Report(Record):
                 f"{', '.join(unproved)}. Give --images that show what the model was trained on."
             )
         if (calls := min(row.calls for row in self.rows)) < 100:
-            notes.append(f"With {calls} calls, p99 is close to the slowest one. Raise --seconds before quoting it.")
+            notes.append(f"With so few calls ({calls}), p99 is about the slowest. Raise --seconds before quoting it.")
         if self.hardware["torch_threads"] == 1 != self.hardware["cores"]:
             notes.append("PyTorch has one thread here, which slows its rows on the CPU. Is OMP_NUM_THREADS set?")
         return [*notes, *map(str, self.skipped)]
