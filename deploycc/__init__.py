@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from deploycc.evaluate.verify import verify
     from deploycc.exporter.bundle import export
     from deploycc.runtime.detections import Detections
-    from deploycc.runtime.loading import load
     from deploycc.runtime.predictor import Predictor
+    from deploycc.tensors.loading import load
     from deploycc.tensors.runner import Runner
 
 __version__ = "0.1.0"
@@ -43,7 +43,7 @@ _HOMES = {
     "calibrate": "calibrator.job",
     "evaluate_coco": "evaluate.accuracy",
     "export": "exporter.bundle",
-    "load": "runtime.loading",
+    "load": "tensors.loading",
     "verify": "evaluate.verify",
 }
 

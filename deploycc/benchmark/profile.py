@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 
 from deploycc.benchmark.job import Job
 from deploycc.benchmark.report import Profile, Stage
@@ -19,7 +18,7 @@ from deploycc.benchmark.timing import take_turns, timed, wall_clock
 from deploycc.bundle.calibration import INT8_CPU_MODEL
 from deploycc.bundle.manifest import CPU_MODEL, MODEL
 from deploycc.engine.libraries import import_library
-from deploycc.runtime.backends.onnxruntime import session_options
+from deploycc.runtime.backends.onnxruntime import inference_session, session_options
 
 Sample = tuple[Label, str, float]  # A stage, an operator or layer within it, and its mean milliseconds an input.
 _FUSED: Label = ("fused layers", "dense")  # TensorRT's compiler names these after no node.
@@ -72,7 +71,7 @@ def _onnxruntime(loaded: Any, job: Job, stages: Stages, seconds: float) -> Itera
         options.enable_profiling, options.profile_file_prefix = True, f"{name}/profile"
         options.optimized_model_filepath = str(optimized)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = inference_session(model, options)
 
         def run(item: Any) -> None:
             feed = job.feed(item)

@@ -15,8 +15,8 @@ from deploycc.bundle.manifest import EnginePrecision, Precision
 from deploycc.bundle.store import AnyBundle
 from deploycc.cuda import Stream, find_gpu, require_gpu
 from deploycc.errors import UnavailableError
-from deploycc.runtime.loading import load
 from deploycc.sources.base import Source
+from deploycc.tensors.loading import load
 
 
 @dataclass

@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, PositiveInt, StringConstraints
 
-from deploycc.bundle.signature import Input, Output, Photos
+from deploycc.bundle.signature import Input, Output, Padding, Photos
 from deploycc.record import Record
-from deploycc.surgery.padding import Padding
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

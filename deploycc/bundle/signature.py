@@ -55,6 +55,13 @@ class Output(Record):
         return f"[{', '.join('?' if size is None else str(size) for size in self.shape)}] {self.dtype}"
 
 
+class Padding(Record):
+    """Where an output is padded with zeros."""
+
+    count: str  # The name of an int32 output of shape [1].
+    axis: int
+
+
 class Photos(Record):
     """How a photo becomes the only input: `(pixel / 255 - mean) / std`, in the order of the input's channels."""
 

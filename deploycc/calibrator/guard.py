@@ -64,9 +64,7 @@ def agreement_truths(paths: Sequence[Path], found: Sequence[Detections]) -> Trut
             record | {"iscrowd": 0, "area": record["bbox"][2] * record["bbox"][3]} for record in confident
         ]
         for one in objects:
-            if points := one.get("keypoints"):  # An annotation's third number says that a point is visible.
-                one["keypoints"] = [2 if at % 3 == 2 else value for at, value in enumerate(points)]
-                one["num_keypoints"] = len(points) // 3
+            one["num_keypoints"] = len(one.get("keypoints", ())) // 3
         truths.append(Truth(path, each.image_size, objects))
     return truths
 

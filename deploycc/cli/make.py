@@ -111,7 +111,7 @@ def _compile(
         from deploycc.engine.build import build_engine
         from deploycc.evaluate.verify import verify_predictor
         from deploycc.exporter.bundle import write_any_bundle
-        from deploycc.runtime.loading import load
+        from deploycc.tensors.loading import load
         from deploycc.tensors.verify import verify_runner
 
         source: Any = write_any_bundle(folder, model, **settings)

@@ -15,6 +15,7 @@ from deploycc.bundle.store import describe_file, open_bundle, write_manifest
 from deploycc.bundle.transaction import transaction
 from deploycc.cuda import find_gpu
 from deploycc.engine.libraries import TITLES, builder_environment, choose_builder
+from deploycc.engine.operators import check_operators
 from deploycc.engine.plugin_library import PLUGINS, plugin_library
 from deploycc.errors import InputError
 from deploycc.files import StrPath
@@ -22,7 +23,6 @@ from deploycc.forms.plans import RuntimePlans
 from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
 from deploycc.plans.schema import PLUGIN_NAME
 from deploycc.plans.tuning import choices_for, tuned
-from deploycc.surgery.foreign import check_operators
 from deploycc.surgery.passes import engine_model
 from deploycc.worker import Worker
 

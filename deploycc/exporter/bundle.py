@@ -15,14 +15,14 @@ from deploycc.bundle.transaction import transaction
 from deploycc.errors import InputError
 from deploycc.exporter.overflow import protect_fp16
 from deploycc.exporter.sizes import least_canvas
+from deploycc.exporter.tensors import Exported, write_tensor_bundle
 from deploycc.exporter.to_onnx import to_onnx
 from deploycc.files import StrPath, read_text
 from deploycc.models import input_names
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import Model, checked_settings, resolve
 from deploycc.sources.saved import save_source
-from deploycc.surgery.winograd import use_winograd
-from deploycc.tensors.export import Exported, write_tensor_bundle
+from deploycc.surgery.passes import cpu_model
 from deploycc.tensors.options import Inputs, Normalize
 from deploycc.tensors.source import is_onnx
 
@@ -118,8 +118,8 @@ def write_bundle(
     with progress.step("Checking the graph at other sizes"):
         limits = limits.model_copy(update={"min_canvas": least_canvas(graph, module, preprocess)})
     saved = save_source(source, folder)
-    if use_winograd(graph):
-        onnx.save(graph, folder / CPU_MODEL)
+    if fast := cpu_model(graph):
+        onnx.save(fast, folder / CPU_MODEL)
 
     tools = f"torch {torch.__version__}"
     manifest = Manifest(

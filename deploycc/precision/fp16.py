@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 from deploycc.ops import Marker
 from deploycc.ops.nodes import op_of
 from deploycc.precision.layers import DENSE
-from deploycc.surgery.graph import cast_node, reads, spec_of
+from deploycc.precision.nodes import cast_node, reads, spec_of
 
 _STARTERS = DENSE | {"DequantizeLinear", "QuantizeLinear"}  # A scale has the type of the values beside it.
 _FOLLOWERS = frozenset(

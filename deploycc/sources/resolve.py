@@ -20,7 +20,6 @@ from deploycc.errors import InputError, first_line, invalid_fields
 from deploycc.files import StrPath, sha256
 from deploycc.sources.base import Source
 from deploycc.sources.families import FAMILIES, NAMES
-from deploycc.tensors.options import EXAMPLE
 
 _SUPPORTED = "deploycc supports " + "; ".join(family.title for family in FAMILIES)
 
@@ -89,7 +88,7 @@ def wrap(module: nn.Module) -> Source:
             raise InputError("A live MMDetection model cannot be read. Give its checkpoint and its config.")
         raise InputError(
             f"{type(module).__name__} is not a supported model of a detection family. To compile it with raw tensors "
-            f"in and out, give its inputs' shapes, as in `{EXAMPLE}`, or in Python as `inputs=`. {_SUPPORTED}."
+            f"in and out, give its shapes: `--input pixels=1..8,3,224,224`, or in Python `inputs=`. {_SUPPORTED}."
         )
     with checked_settings():
         return family(_for_inference(module))

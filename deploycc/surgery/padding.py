@@ -5,12 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from deploycc.record import Record
-
-
-class Padding(Record):
-    count: str  # The name of an int32 output of shape [1].
-    axis: int
+from deploycc.bundle.signature import Padding
 
 
 def trim(outputs: Mapping[str, NDArray[Any]], padded: Mapping[str, Padding]) -> dict[str, NDArray[Any]]:

@@ -13,9 +13,11 @@ from deploycc.ops import Stage
 from deploycc.precision.fp16 import simulate_fp16, to_fp16
 from deploycc.precision.int8_onnxruntime import quantize_for_onnxruntime
 from deploycc.precision.int8_tensorrt import quantize_for_tensorrt
+from deploycc.surgery.channels_last import flatten_channels_last
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.markers import bypass_markers
 from deploycc.surgery.plugins import insert_plugins
+from deploycc.surgery.winograd import use_winograd
 
 
 def _apply(graph: gs.Graph, *passes: tuple[bool, Callable[[gs.Graph], None]]) -> None:
@@ -49,10 +51,19 @@ def lower_for_cpu(graph: gs.Graph, precision: Precision, calibration: Calibratio
         graph,
         (True, partial(bypass_markers, kind=Stage)),
         (precision == "int8", partial(quantize_for_onnxruntime, calibration=calibration)),
+        (precision == "int8", flatten_channels_last),
         (precision == "int8-tensorrt", partial(quantize_for_tensorrt, calibration=calibration)),
         (simulated, partial(to_fp16, wide=calibration.wide)),
         (simulated, simulate_fp16),
     )
+
+
+def cpu_model(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """The FP32 model in a form that is faster on the CPU, if it has convolutions to speed up."""
+    graph = to_graph(model)
+    flatten_channels_last(graph)
+    fast = to_model(graph)
+    return fast if use_winograd(fast) else None
 
 
 def engine_model(

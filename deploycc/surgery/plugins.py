@@ -16,7 +16,7 @@ from deploycc.ops import PluginOp
 from deploycc.ops.nodes import op_of
 from deploycc.plans.compile import compile_plans
 from deploycc.plans.schema import PLUGIN_FIELD, PLUGIN_NAME, PLUGIN_NAMESPACE, PLUGIN_VERSION, Plan
-from deploycc.surgery.graph import spec_of
+from deploycc.precision.nodes import spec_of
 
 
 def refuse_plugin_nodes(operators: Iterable[str]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Precision
+from deploycc.bundle.signature import Padding
 from deploycc.record import Record
-from deploycc.surgery.padding import Padding
 from deploycc.tensors.rows import paired
 from deploycc.tensors.samples import Arrays
 

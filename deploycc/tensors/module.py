@@ -1,17 +1,14 @@
-"""Call any module with named tensors, and export it."""
+"""Call any module with named tensors."""
 
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx
 import torch
 from torch import Tensor, nn
 
-from deploycc.bundle.signature import Input
 from deploycc.errors import InputError
-from deploycc.exporter.to_onnx import trace
 from deploycc.tensors.samples import Arrays
 from deploycc.tensors.source import TensorSource
 
@@ -79,17 +76,3 @@ class ModuleSource(TensorSource):
     def _run(self, inputs: Arrays) -> Arrays:
         outputs = self.flat.named(*(torch.tensor(inputs[name]) for name in self._names))  # It may write to them.
         return {name: tensor.detach().numpy().copy() for name, tensor in outputs.items()}
-
-    def to_onnx(self, inputs: Mapping[str, Input], outputs: Sequence[str]) -> onnx.ModelProto:
-        """Tracing takes a size of 1 for a constant, so it sees at least 2 wherever a size varies."""
-        example = tuple(
-            torch.zeros(
-                [max(axis.usual, 2) if axis.varies else axis.usual for axis in spec.axes],
-                dtype=getattr(torch, spec.dtype),
-            )
-            for spec in inputs.values()
-        )
-        dynamic = torch.export.Dim.DYNAMIC
-        shapes = tuple({at: dynamic for at, axis in enumerate(spec.axes) if axis.varies} for spec in inputs.values())
-        cure = "It must pass `torch.export` and have ONNX operators. If it fixes a size, give that axis no range."
-        return trace(self.flat, example, (shapes,), [*inputs], outputs, f"the model for these shapes: {{}}. {cure}")

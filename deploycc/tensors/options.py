@@ -15,7 +15,7 @@ from deploycc.errors import InputError, invalid_fields
 Inputs = Mapping[str, Any]
 Normalize = str | tuple[Sequence[float], Sequence[float]]
 
-EXAMPLE = "--input pixels=1..8,3,224,224"
+_EXAMPLE = "--input pixels=1..8,3,224,224"
 _AXIS = re.compile(r"(\d{1,9})(?:(?:\.\.(\d{1,9}))?\.\.(\d{1,9})(?:/(\d{1,9}))?)?")
 _MOST_ELEMENTS = 2**31 - 1  # TensorRT's limit for one tensor.
 _NORMALIZATIONS = {
@@ -51,7 +51,7 @@ def parse_input(name: str, given: Any, dtype: str = "float32") -> Input:
         cause = invalid_fields(error) if isinstance(error, ValidationError) else error
         raise InputError(
             f"The shape of the input {name} cannot be used ({cause}). Give each axis as SIZE, LEAST..MOST or "
-            f"LEAST..USUAL..MOST, with /STEP after a range if sizes must be multiples: {EXAMPLE}."
+            f"LEAST..USUAL..MOST, with /STEP after a range if sizes must be multiples: {_EXAMPLE}."
         ) from None
     if dtype not in get_args(DType):
         raise InputError(f"The input {name} has the type {dtype}. Give it one of {', '.join(get_args(DType))}.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from deploycc.surgery.padding import Padding
+from deploycc.bundle.signature import Padding
 from deploycc.tensors.samples import Arrays
 
 _FARTHEST = 0.25  # Between the rows of a pair, in standard deviations.

@@ -16,10 +16,11 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import deploycc
 from deploycc import InputError
+from deploycc.engine.operators import check_operators
 from deploycc.plans.schema import PLUGIN_NAME
 from deploycc.runtime.backends.interpreter import PluginGraph
 from deploycc.runtime.backends.onnxruntime import Session
-from deploycc.surgery.foreign import adopt, check_operators, runnable
+from deploycc.surgery.foreign import adopt, runnable
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.padding import trim
 from deploycc.surgery.plugins import insert_plugins

@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import deploycc
-from deploycc.surgery.padding import Padding
+from deploycc.bundle.signature import Padding
 from deploycc.tensors.compare import TOLERANCES, compare
 
 OLD = """<ir_version: 3, opset_import: ["" : 9]>

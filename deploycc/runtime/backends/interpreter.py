@@ -22,10 +22,11 @@ from deploycc.ops.resize_pad import resize_parameters, resize_plan
 from deploycc.plans.interpreter import Interpreter
 from deploycc.plans.schema import PLUGIN_NAME, Plan
 from deploycc.precision.fp16 import simulate_fp16
+from deploycc.precision.nodes import reads
 from deploycc.runtime.backends.base import Arrays, HostBackend, model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
 from deploycc.runtime.images import Frame
-from deploycc.surgery.graph import reads, to_graph, to_model
+from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.markers import expose, named_tensors
 from deploycc.surgery.passes import lower_for_tensorrt
 from deploycc.surgery.plugins import plan_of

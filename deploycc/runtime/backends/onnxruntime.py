@@ -30,16 +30,22 @@ def session_options(*, simulated: bool = False) -> onnxruntime.SessionOptions:
     # Idle threads stop spinning when a run ends, and leave the cores to decoding and pasting.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.disable_quant_qdq", str(int(simulated)))
+    options.enable_mem_pattern = False  # It plans memory anew for each image size, which costs more than it saves.
     return options
+
+
+def inference_session(content: Path | bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    # That optimizer moves Q ahead of the stem's MaxPool, whose uint8 kernel is 20 times as slow.
+    disabled = ["QDQPropagationTransformer"]
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"], disabled_optimizers=disabled)
 
 
 class Session:
     def __init__(self, model: Path | onnx.ModelProto, *, simulated: bool = False) -> None:
         options = session_options(simulated=simulated)
-        self.file = model if isinstance(model, Path) else None
         content = model if isinstance(model, Path) else model.SerializeToString()
         try:
-            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+            self._session = inference_session(content, options)
         except Exception as error:
             if op := re.search(r"deploycc:User_(\w+)_\d+\(-1\) is not a registered", str(error)):
                 raise UnavailableError(
@@ -115,7 +121,6 @@ class OnnxRuntimeBackend(HostBackend):
         self._bundle, self.precision = bundle, precision or "fp32"
         self._calibration = trial or read_calibration(bundle, self.precision)
         self._session = open_session(bundle, self.precision, trial)
-        self.model_file = self._session.file  # None for a graph that was made just now.
 
     @cached_property
     def _staged(self) -> StagedSession:

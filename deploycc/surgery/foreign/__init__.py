@@ -2,7 +2,6 @@
 
 from deploycc.surgery.foreign.adoption import adopt, normalized
 from deploycc.surgery.foreign.normalize import runnable
-from deploycc.surgery.foreign.operators import check_operators
 from deploycc.surgery.foreign.report import Report
 
-__all__ = ["Report", "adopt", "check_operators", "normalized", "runnable"]
+__all__ = ["Report", "adopt", "normalized", "runnable"]

@@ -1,7 +1,7 @@
 """What surgery did to a model, and what it left."""
 
+from deploycc.bundle.signature import Padding
 from deploycc.record import Record
-from deploycc.surgery.padding import Padding
 
 
 class Finding(Record):

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from deploycc.bundle.signature import Padding
 from deploycc.ops import OnnxNms, Op, PyramidRoiAlign
 from deploycc.ops.body import Body, Value, onnx_type
 from deploycc.ops.nodes import ATTRIBUTE, DOMAIN
@@ -20,7 +21,6 @@ from deploycc.ops.roi_align import Mode
 from deploycc.surgery.foreign.report import Finding
 from deploycc.surgery.foreign.rows import Count, Padded
 from deploycc.surgery.foreign.view import Shape, View, attribute, describe, operand, walk
-from deploycc.surgery.padding import Padding
 
 ROI_MODES: dict[str, Mode] = {"avg": "average", "max": "corner_max"}
 

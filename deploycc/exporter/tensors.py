@@ -1,13 +1,13 @@
 """Write the bundle of a module or an ONNX file, and check its graph against the source across the ranges."""
 
-from collections.abc import Mapping
-from importlib.metadata import version
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import onnx
 import onnx_graphsurgeon as gs
 import onnxscript.optimizer
+import torch
 
 from deploycc import progress
 from deploycc.bundle.manifest import MODEL, SURGERY, Origin, TensorManifest
@@ -18,14 +18,18 @@ from deploycc.calibrator.probe import Probe
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.statistics import gather_statistics
 from deploycc.errors import DeployccError, InputError
+from deploycc.exporter.to_onnx import trace
 from deploycc.files import StrPath, sha256
 from deploycc.ops.nodes import lacks_a_body
 from deploycc.precision.fp16 import FP16_MAX
+from deploycc.sources.resolve import resolve_module
+from deploycc.sources.saved import save_module
 from deploycc.surgery.affine import fold_affine
 from deploycc.surgery.attention import move_nan_guards
 from deploycc.surgery.foreign import adopt, normalized, runnable
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.tensors import onnx_file
+from deploycc.tensors.module import Flat, ModuleSource
 from deploycc.tensors.options import Inputs, Normalize, examples_in, parse_input, parse_photos
 from deploycc.tensors.runner import load_tensors
 from deploycc.tensors.samples import Arrays, usual_sample
@@ -66,7 +70,7 @@ def write_tensor_bundle(
             del original
             onnx_file.fix_sizes(graph, specs)
     else:
-        specs, tools = {name: parse_input(name, value) for name, value in given.items()}, f"torch {version('torch')}"
+        specs, tools = {name: parse_input(name, value) for name, value in given.items()}, f"torch {torch.__version__}"
         photos = parse_photos(normalize, bgr, specs)
         source, graph, origin = _from_module(folder, model, weights, specs, usual_sample(specs, photos, examples))
 
@@ -106,18 +110,29 @@ def write_tensor_bundle(
 def _from_module(
     folder: Path, model: Any, weights: StrPath | None, specs: Mapping[str, Input], sample: Arrays
 ) -> tuple[TensorSource, onnx.ModelProto, Origin]:
-    from deploycc.sources.resolve import resolve_module
-    from deploycc.sources.saved import save_module
-    from deploycc.tensors.module import ModuleSource
-
     with progress.step("Loading the model"):
         module, origin = resolve_module(model, weights)
         onnx_file.check_size(sum(tensor.nbytes for tensor in module.parameters()))
         source = ModuleSource(module, [*specs])
         outputs = [*source(sample)]
     with progress.step("Exporting to ONNX"):
-        graph = source.to_onnx(specs, outputs)
+        graph = _traced(source.flat, specs, outputs)
     return source, graph, origin.model_copy(update={"saved_as": save_module(module, folder)})
+
+
+def _traced(flat: Flat, inputs: Mapping[str, Input], outputs: Sequence[str]) -> onnx.ModelProto:
+    """Tracing takes a size of 1 for a constant, so it sees at least 2 wherever a size varies."""
+    example = tuple(
+        torch.zeros(
+            [max(axis.usual, 2) if axis.varies else axis.usual for axis in spec.axes],
+            dtype=getattr(torch, spec.dtype),
+        )
+        for spec in inputs.values()
+    )
+    dynamic = torch.export.Dim.DYNAMIC
+    shapes = tuple({at: dynamic for at, axis in enumerate(spec.axes) if axis.varies} for spec in inputs.values())
+    cure = "It must pass `torch.export` and have ONNX operators. If it fixes a size, give that axis no range."
+    return trace(flat, example, (shapes,), [*inputs], outputs, f"the model for these shapes: {{}}. {cure}")
 
 
 def _finished(model: onnx.ModelProto, *, from_module: bool) -> onnx.ModelProto:
