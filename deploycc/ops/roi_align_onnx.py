@@ -49,6 +49,8 @@ def _average_body(op: PyramidRoiAlign, g: Body, pixels: Value, rois: Value, scal
     """
     boxes, (_, *extents, channels) = rois * scale, g.Split(g.Shape(pixels), num_outputs=4, outputs=4)
     bins = _bin_sizes(op, g, boxes)
+    # This copies nothing. Without it, ONNX Runtime aborts on moving an INT8 model's Q/DQ down to the Loop.
+    pixels = g.Reshape(g.Flatten(pixels), g.Shape(pixels))
 
     def weights(axis: int) -> tuple[Value, Value, Value]:
         """Along x or y: each window's start [N, 1], its length [N, 1], and weights [N, bins, the longest]."""
