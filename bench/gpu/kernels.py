@@ -89,9 +89,9 @@ def _works(rig: Rig) -> Iterator[tuple[str, Work]]:
         work = op_work(case)
         for variant in range(len(work.plans()[0].variants)):
             yield f"{name}, variant {variant}" if variant else name, replace(work, variant=variant)
-    image, size, canvas = (
-        (rig.pictures()[0], (9, 12), (16, 16)) if rig.toy else (rig.wide_picture(), (799, 1333), (800, 1344))
-    )
+    image, size, canvas = rig.wide_picture(), (799, 1333), (800, 1344)
+    if rig.toy:
+        image, size, canvas = image[:4, :7].copy(), (3, 6), (4, 8)
     for resampler in get_args(Resampler):
         yield f"resize_pad/{resampler}", resize_work(image, size, canvas, resampler)
         if not rig.toy:

@@ -66,7 +66,8 @@ def _roi_align(op: PyramidRoiAlign, inputs: Sequence[Tensor], expected: Sequence
     levels = {
         str(at): (x.float() * step).contiguous() for at, (x, step) in enumerate(zip(features, steps, strict=False))
     }
-    pool, real = MultiScaleRoIAlign([*levels], op.size, op.samples), image_index == 0
+    pool = MultiScaleRoIAlign([*levels], op.size, op.samples, canonical_scale=round(op.level_areas[2] ** 0.5))
+    real = image_index == 0
     boxes, size = [rois[real]], [tuple(round(side / op.scales[0]) for side in features[0].shape[2:])]
     return Peer(lambda: pool(levels, boxes, size), expected[0][real.cpu()].float() * (op.output_step or 1))
 

@@ -50,7 +50,7 @@ ROUNDS: dict[str, Callable[[Any], int]] = {
     "sort_candidates": lambda a: cdiv(1000, 256) * cdiv(1000, a.grid[1] * a.BLOCK),  # These two: 1000 in a class.
     "keep_boxes": lambda a: cdiv(1000, a.BLOCK),
     "write_selected": lambda a: cdiv(a.grid[0], a.BLOCK),
-    "resize_pad": lambda a: 4,  # Pillow's taps when it enlarges.
+    "resize_pad": lambda a: 4,  # Pillow's taps when it enlarges. They grow with the ratio of areas when it shrinks.
     "find_windows": _pasting,
     "paste_masks": _pasting,
     "place_boxes": lambda a: cdiv(a.EXTENT * (3 if a.FORM == 6 else 1), a.POINTS),  # Keypoints have three values.
