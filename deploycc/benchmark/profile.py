@@ -65,13 +65,15 @@ def profile(loaded: Any, job: Job, seconds: float = 1) -> Profile | None:
 def _onnxruntime(loaded: Any, job: Job, stages: Stages, seconds: float) -> Iterator[Sample]:
     """On a session of its own, since a profiler slows the one that it watches."""
     fp32 = CPU_MODEL if CPU_MODEL in loaded.bundle.manifest.files else MODEL
-    model = loaded.bundle.file(fp32 if loaded.precision == "fp32" else INT8_CPU_MODEL)
+    model = onnx.load(loaded.bundle.file(fp32 if loaded.precision == "fp32" else INT8_CPU_MODEL))
+    for each in model.graph.node:  # The profiler knows nodes only by name.
+        each.name = each.name or f"{each.output[0]}/{each.op_type}"
     with tempfile.TemporaryDirectory() as name:
         options, optimized = session_options(), Path(name) / "optimized.onnx"
         options.enable_profiling, options.profile_file_prefix = True, f"{name}/profile"
         options.optimized_model_filepath = str(optimized)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        session = inference_session(model, options)
+        session = inference_session(model.SerializeToString(), options)
 
         def run(item: Any) -> None:
             feed = job.feed(item)

@@ -21,7 +21,6 @@ _BEFORE_STAGE: dict[str, Label] = {
 }
 # and for those that follow an R-CNN's first and second pooling.
 _BOX_HEAD, _LAST_HEAD = "box head", "mask or keypoint head"
-_OP = re.compile(r"([A-Z][A-Za-z0-9]*)_(\d+)")
 _PADDING = ("DropPadding", "RestorePadding", "Stage")
 
 
@@ -55,9 +54,9 @@ class Stages:
     def label(self, *names: str) -> Label | None:
         """That of the first name that holds one of the model's. An op's label has its number, as in `BoxNms_17`."""
         for name in names:
-            for kind, number in _OP.findall(name):
-                if kind in self._ops:
-                    return GLUE if kind in _PADDING else (f"{kind}_{number}", "plugin")
+            for kind in self._ops:
+                if op := re.search(rf"(?<![A-Za-z0-9]){re.escape(kind)}_\d+", name):
+                    return GLUE if kind in _PADDING else (op[0], "plugin")
             for word in (name, *re.split(r"[\s/+,()\[\]]", name)):
                 while word and word not in self._labels:  # Optimisers add suffixes.
                     word = word.rpartition("_")[0]
