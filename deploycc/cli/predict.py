@@ -81,9 +81,9 @@ def predict_files(
         raise InputError("--panoptic is for a panoptic model, and this one finds instances. Use --json.")
     if things is not None and json_file and json_file.suffix:  # /dev/stdout has nothing beside it.
         panoptic = panoptic or json_file.with_suffix(".panoptic.json")
-    for file in filter(None, (json_file, panoptic)):  # As after `--json *.jpg`.
-        if file.suffix.lower() in SUFFIXES or file.resolve() == (predictor.bundle.folder / MANIFEST).resolve():
-            raise InputError(f"JSON would replace {file}, which is named as an input is. Choose another name.")
+    for target in filter(None, (json_file, panoptic)):  # As after `--json *.jpg`.
+        if target.suffix.lower() in SUFFIXES or target.resolve() == (predictor.bundle.folder / MANIFEST).resolve():
+            raise InputError(f"JSON would replace {target}, which is named as an input is. Choose another name.")
     say = partial(click.echo, err=bool(json_file and is_stream(json_file)))  # A pipe gets the JSON alone.
     say(f"Predicting with {predictor}")
     problems: list[InputError] = []

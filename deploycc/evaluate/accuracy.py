@@ -80,7 +80,7 @@ def evaluate_coco(
     predictor = load(bundle, backend, precision, source=source)
     problems: list[InputError] = []
 
-    def usable() -> Iterator[tuple[Truth | PanopticTruth, Detections]]:
+    def usable() -> Iterator[tuple[Any, Detections]]:
         results = _results(predictor, [t.path for t in truths], f"Evaluating {predictor}", [t.size for t in truths])
         for seen, (truth, found) in enumerate(zip(truths, results, strict=True), 1):
             if isinstance(found, Detections):
