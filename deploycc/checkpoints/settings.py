@@ -21,11 +21,12 @@ _MAX_VALUES, _MAX_NESTING = 500_000, 50
 class _Loader(yaml.SafeLoader):
     """Also reads `1e-5` as a number, as YAML 1.2 and JSON do, and the tuples that `yaml.dump` writes."""
 
+    def construct_tuple(self, node: Any) -> list[Any]:
+        return self.construct_sequence(node, deep=True)
+
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node, deep=True)
-)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.construct_tuple)
 
 
 def check_extent(root: object, name: StrPath) -> None:
