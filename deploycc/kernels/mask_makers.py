@@ -71,29 +71,29 @@ def soft_masks(
         kernels = weights[0] + (tl.maximum(number, 0) + (0 if SHARED_KERNELS else image * N)) * CHANNELS
         bias = tl.load(weights[1] + number, number >= 0, 0.0) if BIASED else tl.zeros(number.shape, tl.float32)
         soft = tl.zeros((number.shape[0], pixel.shape[0]), tl.float32)
-        levels = tl.where(number >= 0, 0, -1)
-        for at in tl.static_range(len(maps) - 1):
-            levels += (number >= ENDS[at]).to(tl.int32)
-        level = tl.max(levels, 0)
         if len(maps) == 1:
-            if level == 0:
-                only = _convolve(kernels, bias, maps[0], first, pixel, pixels, CHANNELS, BLOCK_CHANNELS)
-                soft = tl.where((number >= 0)[:, None] & (pixel < pixels)[None, :], only, 0.0)
-            level = -1
-        while level >= 0:  # A copy of this for each level would make the kernel four times as long.
-            features, height, width = pick(maps, level), pick(heights, level), pick(widths, level)
-            if (height == heights[0]) & (width == widths[0]):
-                made = _convolve(kernels, bias, features, first, pixel, pixels, CHANNELS, BLOCK_CHANNELS)
-            else:  # The sigmoid comes before the resize, so each of the four taps needs its own product.
-                top, bottom, down = bilinear_taps(pixel // widths[0], height, heights[0])
-                near, far, across = bilinear_taps(pixel % widths[0], width, widths[0])
-                made = tl.zeros(soft.shape, tl.float32)
-                for tap in range(4):
-                    source = tl.where(tap < 2, top, bottom) * width + tl.where(tap % 2 == 0, near, far)
-                    share = tl.where(tap < 2, 1 - down, down) * tl.where(tap % 2 == 0, 1 - across, across)
-                    made += share[None, :] * _convolve(
-                        kernels, bias, features, first, source, height * width, CHANNELS, BLOCK_CHANNELS
-                    )
-            soft = tl.where((levels == level)[:, None] & (pixel < pixels)[None, :], made, soft)
-            level = tl.max(tl.where(levels < level, levels, -1), 0)
+            if tl.max(number, 0) >= 0:
+                made = _convolve(kernels, bias, maps[0], first, pixel, pixels, CHANNELS, BLOCK_CHANNELS)
+                soft = tl.where((number >= 0)[:, None] & (pixel < pixels)[None, :], made, 0.0)
+        else:
+            levels = tl.where(number >= 0, 0, -1)
+            for at in tl.static_range(len(maps) - 1):
+                levels += (number >= ENDS[at]).to(tl.int32)
+            level = tl.max(levels, 0)
+            while level >= 0:  # A copy of this for each level would make the kernel three times as long.
+                features, height, width = pick(maps, level), pick(heights, level), pick(widths, level)
+                if (height == heights[0]) & (width == widths[0]):
+                    made = _convolve(kernels, bias, features, first, pixel, pixels, CHANNELS, BLOCK_CHANNELS)
+                else:  # The sigmoid comes before the resize, so each of the four taps needs its own product.
+                    top, bottom, down = bilinear_taps(pixel // widths[0], height, heights[0])
+                    near, far, across = bilinear_taps(pixel % widths[0], width, widths[0])
+                    made = tl.zeros(soft.shape, tl.float32)
+                    for tap in range(4):
+                        source = tl.where(tap < 2, top, bottom) * width + tl.where(tap % 2 == 0, near, far)
+                        share = tl.where(tap < 2, 1 - down, down) * tl.where(tap % 2 == 0, 1 - across, across)
+                        made += share[None, :] * _convolve(
+                            kernels, bias, features, first, source, height * width, CHANNELS, BLOCK_CHANNELS
+                        )
+                soft = tl.where((levels == level)[:, None] & (pixel < pixels)[None, :], made, soft)
+                level = tl.max(tl.where(levels < level, levels, -1), 0)
     return soft
