@@ -12,6 +12,7 @@ from deploycc.bundle.calibration import read_calibration
 from deploycc.bundle.store import Bundle
 from deploycc.precision.layers import producer, readers
 from deploycc.precision.qdq import symmetric_scale
+from deploycc.runtime.backends.onnxruntime import inference_session
 from deploycc.surgery.graph import to_graph
 from deploycc.surgery.passes import engine_model
 from deploycc.surgery.plugins import plan_of
@@ -138,7 +139,7 @@ def test_onnx_runtime_fuses_every_int8_layer(calibrated, tmp_path):
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    onnxruntime.InferenceSession(path, options)
+    inference_session(path, options)
     fused = Counter(node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node)
     assert (fused["QLinearConv"], fused["QGemm"], fused["QLinearAdd"]) == (written["Conv"], written["Gemm"], 8)
 
