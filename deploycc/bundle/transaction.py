@@ -98,7 +98,10 @@ def transaction(path: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             yield staging
+            ours = {MANIFEST, *(_listed_files(folder) or ())}
             for file in staging.iterdir():
+                if file.name not in ours and os.path.lexists(folder / file.name):
+                    raise InputError(f"{path / file.name} is a file of yours, and deploycc needs its name. Move it.")
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
             staging.rename(folder / _COMMITTED)

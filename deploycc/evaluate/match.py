@@ -1,7 +1,7 @@
 """Pair one image's detections with the source model's, one to one."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,14 @@ class Comparison:
     extra: list[int]  # actual ones with none,
     wrong_masks: list[int]  # and positions in `pairs` whose masks differ.
     left_out: int  # With no partner, but on a threshold or the cut-off.
+
+    def leave_out(self, positions: Collection[int]) -> None:
+        """Of these pairs, whose masks differ."""
+        kept = [at for at in range(len(self.pairs)) if at not in positions]
+        self.left_out += len(self.pairs) - len(kept)
+        self.wrong_masks = [new for new, at in enumerate(kept) if at in self.wrong_masks]
+        for name in ("pairs", "score_errors", "box_errors", "mask_ious"):
+            setattr(self, name, [getattr(self, name)[at] for at in kept])
 
     @property
     def matched(self) -> int:
@@ -135,9 +143,6 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
             partners[i] = j
     pairs = sorted(partners.items())
     ious = [_agreement(expected, i, actual, j, reach[i], tolerance) for i, j in pairs]
-    wrong = [at for at, iou in enumerate(ious) if iou < tolerance.mask_iou]
-    on_edge = [at for at in wrong if _on_a_threshold(expected, actual, *pairs[at])]
-    pairs, ious = [p for at, p in enumerate(pairs) if at not in on_edge], np.delete(ious, on_edge).tolist()
 
     sides = expected, actual
     alone = [(0, i) for i in range(len(expected)) if i not in partners]
@@ -157,7 +162,7 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
         ):
             left_out.add((side, at))
     missing, extra = ([at for of, at in alone if of == side and (of, at) not in left_out] for side in (0, 1))
-    return Comparison(
+    comparison = Comparison(
         pairs=pairs,
         score_errors=[float(score_error[pair]) for pair in pairs],
         box_errors=[float(box_error[pair]) for pair in pairs],
@@ -165,8 +170,10 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
         missing=missing,
         extra=extra,
         wrong_masks=[at for at, iou in enumerate(ious) if iou < tolerance.mask_iou],
-        left_out=len(left_out) + len(on_edge),
+        left_out=len(left_out),
     )
+    comparison.leave_out([at for at in comparison.wrong_masks if _on_a_threshold(expected, actual, *pairs[at])])
+    return comparison
 
 
 def leave_out_unstable(
@@ -177,7 +184,7 @@ def leave_out_unstable(
     settings: Postprocess,
     tolerance: Tolerance,
 ) -> None:
-    """Some thresholds apply to values that results do not show, such as a score before Matrix NMS lowers it.
+    """Some thresholds apply to values that results do not show, such as a mask's probabilities.
 
     `near_misses` are the source's results with those moved by the tolerance. What that changes is on a threshold.
     """
@@ -191,3 +198,4 @@ def leave_out_unstable(
         )
         comparison.left_out += len(comparison.missing) - len(missing) + len(comparison.extra) - len(extra)
         comparison.missing, comparison.extra = missing, extra
+        comparison.leave_out([at for at in comparison.wrong_masks if comparison.pairs[at][1] in possible])

@@ -1,6 +1,7 @@
 """Mask R-CNN and Faster R-CNN, from Detectron2's checkpoints and MMDetection's."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -61,7 +62,7 @@ class RcnnSource(NativeSource):
         own = self.module.settings
         return own.names or default_names(own.box_head.outputs - 1, self.first_label)
 
-    def _pasted(self, frame: Frame, boxes: NDArray[np.float32], soft: Tensor) -> NDArray[np.bool_]:
+    def _pasted(self, frame: Frame, boxes: NDArray[np.float32], soft: Tensor, shift: float = 0) -> NDArray[np.bool_]:
         """As both frameworks do on a CPU: one mask at a time, in its box and a pixel around that."""
         masks = soft.new_zeros(len(soft), *frame.source, dtype=torch.bool)
 
@@ -75,7 +76,7 @@ class RcnnSource(NativeSource):
             (rows, y), (columns, x) = axis(y1, y2, frame.source[0]), axis(x1, x2, frame.source[1])
             grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), 2)[None]
             values = nn.functional.grid_sample(small[None, None].float(), grid, align_corners=False)[0, 0]
-            mask[rows, columns] = values >= self.module.settings.mask_threshold
+            mask[rows, columns] = values >= self.module.settings.mask_threshold + shift
         return masks.cpu().numpy()
 
     def _boxes(self, frame: Frame, boxes: Tensor) -> NDArray[np.float32]:
@@ -86,8 +87,12 @@ class RcnnSource(NativeSource):
         boxes = self._boxes(frame, found)
         return self._pasted(frame, boxes, soft[0]) if soft else boxes
 
-    def finish(self, frame: Frame, *rows: Tensor) -> Detections:
+    def finish(self, frame: Frame, *rows: Tensor, shift: float = 0) -> Detections:
         boxes, scores, labels = self._boxes(frame, rows[0]), rows[1].cpu().numpy(), rows[2].cpu().numpy()
         if len(rows) == 3:
             return Detections.from_placed(Placed(boxes), scores, labels, frame.source)
-        return Detections.from_masks(boxes, scores, labels, self._pasted(frame, boxes, rows[3]))
+        return Detections.from_masks(boxes, scores, labels, self._pasted(frame, boxes, rows[3], shift))
+
+    def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
+        frame, rows = self._run(image, self.module)
+        yield from (self.finish(frame, *rows, shift=by) for by in (-shift, shift))

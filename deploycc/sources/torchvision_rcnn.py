@@ -1,5 +1,6 @@
 """torchvision's Faster, Mask and Keypoint R-CNN, on any backbone. Every setting is read from the module."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -151,15 +152,22 @@ class TorchvisionRcnn(TorchvisionSource):
         return (result["masks"][:, 0] > _MASK_THRESHOLD if "masks" in result else result["boxes"]).cpu()
 
     def detect(self, image: NDArray[np.uint8]) -> Detections:
+        return self._detections(self._run(image), image.shape[:2], _MASK_THRESHOLD)
+
+    def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
         result = self._run(image)
+        yield from (self._detections(result, image.shape[:2], _MASK_THRESHOLD + by) for by in (-shift, shift))
+
+    @staticmethod
+    def _detections(result: dict[str, Tensor], size: tuple[int, int], threshold: float) -> Detections:
         boxes, scores, labels = (result[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
         if "masks" in result:
-            masks = (result["masks"][:, 0] > _MASK_THRESHOLD).cpu().numpy()
+            masks = (result["masks"][:, 0] > threshold).cpu().numpy()
             return Detections.from_masks(boxes, scores, labels, masks)
         points = None
         if "keypoints" in result:
             points = torch.cat([result["keypoints"][..., :2], result["keypoints_scores"][..., None]], 2).cpu().numpy()
-        return Detections.from_placed(Placed(boxes, points=points), scores, labels, image.shape[:2])
+        return Detections.from_placed(Placed(boxes, points=points), scores, labels, size)
 
     def trace(self, image: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         model = self.module

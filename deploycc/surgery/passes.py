@@ -15,6 +15,7 @@ from deploycc.precision.int8_onnxruntime import quantize_for_onnxruntime
 from deploycc.precision.int8_tensorrt import quantize_for_tensorrt
 from deploycc.surgery.channels_last import flatten_channels_last
 from deploycc.surgery.graph import to_graph, to_model
+from deploycc.surgery.group_norm import sum_groups_in_steps
 from deploycc.surgery.markers import bypass_markers
 from deploycc.surgery.plugins import insert_plugins
 from deploycc.surgery.winograd import use_winograd
@@ -59,11 +60,11 @@ def lower_for_cpu(graph: gs.Graph, precision: Precision, calibration: Calibratio
 
 
 def cpu_model(model: onnx.ModelProto) -> onnx.ModelProto | None:
-    """The FP32 model in a form that is faster on the CPU, if it has convolutions to speed up."""
+    """The FP32 model in a form that suits the CPU, if it has convolutions or GroupNorms to rewrite."""
     graph = to_graph(model)
     flatten_channels_last(graph)
     fast = to_model(graph)
-    return fast if use_winograd(fast) else None
+    return fast if sum_groups_in_steps(fast) | use_winograd(fast) else None
 
 
 def engine_model(

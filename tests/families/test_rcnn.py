@@ -10,9 +10,10 @@ import deploycc
 from bench.oracles.mmdetection_oracle import small_picture
 from bench.oracles.rcnn_frameworks import MODELS
 from deploycc.bundle.manifest import Preprocess
-from deploycc.evaluate.match import TOLERANCES, compare
+from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
 from deploycc.models.rcnn import without_empty
 from deploycc.runtime.backends.torch import TorchBackend
+from deploycc.runtime.detections import Detections
 from deploycc.runtime.images import Frame
 from deploycc.sources.resolve import resolve
 from tests.support.models import SCENES, assert_matches, scene, small_rcnn
@@ -83,3 +84,17 @@ def test_keypoints_that_moved_are_a_mismatch_unless_one_had_a_tie():
     assert compared([1, 0, 0]) == (1, 0)
     assert compared([[1, 0, 0]] + [[0, 0, 0]] * 7) == (0, 1)
     assert compared([[1, 0, 0.1]] + [[0, 0, 0]] * 7) == (1, 0)
+
+
+@pytest.mark.parametrize(("probability", "outcome"), [(0.4995, (0, 1)), (0.49, (1, 0))])
+def test_a_small_mask_may_differ_only_in_pixels_on_the_threshold(monkeypatch, probability, outcome):
+    source, soft = resolve("maskrcnn-tiny").source, torch.zeros(1, 1, 9, 9)
+    soft[..., :4, :4], soft[..., 4, 0] = 1, probability
+    result = {"boxes": torch.tensor([[0.0, 0, 4, 5]]), "scores": torch.ones(1), "labels": torch.ones(1), "masks": soft}
+    monkeypatch.setattr(source, "_run", lambda _image: result)
+    image, limits = np.zeros((9, 9, 3), np.uint8), (source.postprocess(), TOLERANCES["fp32"])
+    expected = source.detect(image)
+    actual = Detections.from_masks(expected.boxes, expected.scores, expected.labels, soft[:, 0].numpy() > 0.1)
+    comparison = compare(expected, actual, *limits)
+    leave_out_unstable(comparison, expected, actual, source.near_misses(image, 1e-3), *limits)
+    assert (comparison.unmatched, comparison.left_out, comparison.matched) == (*outcome, 0)
