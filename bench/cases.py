@@ -229,7 +229,7 @@ def panoptic_case(seed: int, *, slots: int, side: int, batch: int = 2, dtype: to
 def form_case(seed: int, name: str, *, k: int, count: int, size: tuple[int, int]) -> tuple[Form, dict[str, Any]]:
     """A form, and one image's outputs for it."""
     random, canvas = torch.Generator().manual_seed(seed), (-(-size[0] // 32) * 32, -(-size[1] // 32) * 32)
-    extents = {
+    extents: dict[str, dict[str, Any]] = {
         "box_masks": {"mask_size": 28},
         "sampled_masks": {"form": "box_masks", "mask_size": 28, "pasting": "sample"},
         "keypoints": {"keypoints": 17},

@@ -6,15 +6,15 @@ from bench.kernels.workloads import LOADS, WORKLOADS, Load
 
 
 def timings(rig: Rig, names: tuple[str, ...], loads: tuple[Load, ...] = LOADS) -> Findings:
-    """One wrong op does not hide the others' times."""
+    """One wrong op or failing peer does not hide the others' times."""
     load_plans([plan for name in names for plan in WORKLOADS[name]("typical", rig.toy).plans()])
     failed = []
     for load in loads:
         for name in names:
             try:
                 yield f"{name}/{load}", measure(rig, WORKLOADS[name](load, rig.toy), by_launch=load == "typical")
-            except AssertionError as error:
-                failed.append(f"{name}/{load}: {error}")
+            except Exception as error:
+                failed.append(f"{name}/{load}: {error!r}")
     assert not failed, "\n".join(failed)
 
 

@@ -60,8 +60,11 @@ def run(rig: Rig) -> Findings:
         with torch.autocast(rig.device, torch.float16):
             return model(floats)
 
-    def ours() -> Any:
-        return resize.launch(), whole(*resized), place.launch(), paste.launch()
+    def ours() -> None:
+        resize.launch()
+        whole(*resized)
+        place.launch()
+        paste.launch()
 
     clocks = {
         "ours_ms": rig.milliseconds(ours, capture=True),

@@ -71,7 +71,7 @@ class Work:
             for launch in plan.variants[self.variant].launches:
                 kernel = plan.kernels[launch.kernel]
                 integers = {name: value for name, value in kernel.constants.items() if isinstance(value, int)}
-                touched = {}
+                touched: dict[tuple[int, int], float] = {}
                 for name, item in _arguments(kernel, launch):
                     if isinstance(item, Pointer):
                         whole = slots[item.slot].nbytes(sizes)

@@ -44,7 +44,7 @@ def _resize(resampler: Resampler, load: Load, toy: bool) -> Work:
 def _proposals(load: Load, toy: bool) -> Work:
     """In a crowd the best anchors are neighbours, so they suppress one another in long chains."""
     k, levels = (8, 1) if toy else (1000, 5)
-    options = {"pre_nms_top_k": k, "post_nms_top_k": k, "min_score": 0.5 * (load == "empty")}
+    options: dict[str, Any] = {"pre_nms_top_k": k, "post_nms_top_k": k, "min_score": 0.5 * (load == "empty")}
     op, inputs = cases.proposals_case(0, canvas=_canvas(toy), levels=levels, batch=1, dtype=torch.float16, **options)
     for head in inputs[2:]:
         logits = head[:, :3].float()
@@ -106,7 +106,7 @@ def _box_nms(load: Load, toy: bool) -> Work:
     labels = 1 + owners % min(_by(load, 4, 1, 1), classes - 1)
     labels[_by(load, rois // 3, rois, 0) :] = 0
     inputs[0][0, torch.arange(rois), labels] += torch.where(labels > 0, 5, 12)
-    share = float((inputs[0].float().softmax(2)[..., 1:] > op.score_threshold).float().mean())
+    share = float((inputs[0].float().softmax(2)[..., 1:] > 0.05).float().mean())
     return op_work(Case(op, inputs), deltas=share, boxes=share)
 
 
@@ -118,7 +118,7 @@ def _onnx_nms(load: Load, toy: bool) -> Work:
     chosen = owners % _by(load, 4, 1, 1) == torch.arange(classes)[:, None]
     chosen[:, _by(load, 400, 4000, 0) :] = False
     inputs[1] = inputs[1].abs() * chosen
-    return op_work(Case(op, inputs), **dict.fromkeys(("keys", "order"), float(chosen.float().mean())))
+    return op_work(Case(op, inputs), keys=(share := float(chosen.float().mean())), order=share)
 
 
 def _keypoints(load: Load, toy: bool) -> Work:
