@@ -20,7 +20,9 @@ from bench.commands import measure, record, recorded
 from bench.cpu_targets import dense_limits, speed
 from bench.oracles.results import detections_of
 from deploycc.benchmark.timing import interleave
-from deploycc.evaluate.match import TOLERANCES, compare
+from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
+from deploycc.runtime.images import read_frame
+from deploycc.sources.saved import source_of
 
 STEPS = ("parity", "engine", "calibrate", "speed")
 
@@ -30,7 +32,12 @@ def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any
     predictor, results = deploycc.load(bundle, "onnxruntime"), []
     for photo, found in zip(photos, predictor.predict(photos), strict=True):
         expected = detections_of(np.load(model / f"{photo.stem}.npz"), found.image_size)
-        results.append(compare(expected, found, predictor.bundle.manifest.postprocess, TOLERANCES["fp32"]))
+        limits = predictor.bundle.manifest.postprocess, TOLERANCES["fp32"]
+        results.append(compare(found, expected, *limits))
+        if results[-1].unmatched:  # As in `verify`, but it is our module that runs again with its thresholds moved.
+            pixels = read_frame(photo, predictor.bundle.manifest).pixels
+            near_misses = source_of(predictor.bundle).near_misses(pixels, limits[1].score)
+            leave_out_unstable(results[-1], found, expected, near_misses, *limits)
     return {name: sum(getattr(each, name) for each in results) for name in ("matched", "unmatched", "left_out")} | {
         "worst_score": max(max(each.score_errors) for each in results),
         "worst_box": max(max(each.box_errors) for each in results),

@@ -3,8 +3,8 @@
 Before:  x -> Reshape -> InstanceNormalization -> Reshape [-> Mul(weight)] -> y
 After:   d = x - mean(x);  y = d * (weight / sqrt(mean(d * d) + eps))
 
-ONNX Runtime adds up a whole group in one FP32 sum. On a large map with flat parts, such as padding, that is off by 3e-4,
-which is enough to change detections. This is within 2e-6, and works in any layout.
+ONNX Runtime adds up a whole group in one FP32 sum. On a large map with flat parts, such as padding, that is off by
+3e-4, which is enough to change detections. This is within 2e-6, and works in any layout.
 """
 
 from collections import defaultdict

@@ -116,6 +116,9 @@ def test_a_bad_manifest_is_refused(bundle_copy, edit, message):
 
 def test_a_file_of_the_users_is_never_replaced(bundle_copy):
     (bundle_copy / "fp16.engine").write_text("mine")
-    with pytest.raises(InputError, match=r"fp16\.engine is a file of yours"), transaction(bundle_copy) as folder:
+    with (
+        pytest.raises(deploycc.InputError, match=r"fp16\.engine is a file of yours"),
+        transaction(bundle_copy) as folder,
+    ):
         (folder / "fp16.engine").write_text("built")
     assert (bundle_copy / "fp16.engine").read_text() == "mine"
