@@ -18,7 +18,7 @@ from deploycc.calibrator.guard import Judge, metrics_of
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.report import Report
 from deploycc.calibrator.tensor_guard import TensorJudge
-from deploycc.errors import InputError
+from deploycc.errors import InputError, SkippedImagesError
 from deploycc.evaluate.accuracy import Truths, read_truths
 from deploycc.files import StrPath
 from deploycc.runtime.images import find_images, read_frame
@@ -41,6 +41,7 @@ def calibrate(
     max_drop: float | None = None,
     precision: Literal["int8", "fp16"] = "int8",
     guard: bool = True,
+    skip_unusable: bool = True,
 ) -> Report:
     """Store ranges in the bundle, so that it builds and runs in INT8, and in FP16 without overflow.
 
@@ -48,6 +49,9 @@ def calibrate(
     `max_drop`: against `annotations`, or else against the FP32 model's detections.
     A tensor bundle takes any samples, and the error of its outputs may reach `max_drop` percent.
     With `precision="fp16"`, INT8 is left out.
+
+    Files that cannot be used are skipped, and `SkippedImagesError` names them once the result is stored. Without
+    `skip_unusable` they stop the job at its start.
     """
     if method not in (None, *METHODS) or precision not in ("int8", "fp16") or not (max_drop or 0) >= 0:
         raise InputError(
@@ -63,7 +67,10 @@ def calibrate(
         recipe = recipe.model_copy(update={"method": method or recipe.method})
         if max_drop is None:
             max_drop = recipe.max_drop_annotated if annotations else recipe.max_drop_unannotated
-        paths, held_out, truths = _split(opened, files, annotations if guard else None, guard)
+        usable, problems = _usable(opened, files)
+        if problems and not (len(usable) > guard and skip_unusable):  # The guard holds one out.
+            raise InputError("\n".join(dict.fromkeys(map(str, problems))))
+        paths, held_out, truths = _split(opened, usable, annotations if guard else None, guard)
         judge: Judge | TensorJudge | None = None
         if guard:
             judge = Judge(opened, held_out, truths) if isinstance(opened, Bundle) else TensorJudge(opened, held_out)
@@ -82,6 +89,8 @@ def calibrate(
             layers=placed,
         )
         _store(opened, folder, model, calibration, report)
+    if problems:
+        raise SkippedImagesError(problems, len(files), report)
     return report
 
 
@@ -91,18 +100,22 @@ def _spread(items: Sequence[T], count: int) -> list[T]:
     return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]
 
 
+def _usable(bundle: AnyBundle, files: Mapping[str, Sample]) -> tuple[dict[str, Sample], list[InputError]]:
+    """The samples that can be read, and what is wrong with the others."""
+    usable, problems = {}, []
+    for name, sample in progress.track(files.items(), "Reading the samples", len(files)):
+        try:
+            read_frame(sample, bundle.manifest) if isinstance(bundle, Bundle) else read_sample(sample, bundle.manifest)
+            usable[name] = sample
+        except InputError as error:
+            problems.append(error)
+    return usable, problems
+
+
 def _split(
     bundle: AnyBundle, files: Mapping[str, Sample], annotations: StrPath | None, guard: bool
 ) -> tuple[list[Sample], list[Sample], Truths | None]:
     """The samples for ranges, those held out, and the latter's annotations."""
-    problems = []
-    for sample in progress.track(files.values(), "Reading the samples", len(files)):
-        try:
-            read_frame(sample, bundle.manifest) if isinstance(bundle, Bundle) else read_sample(sample, bundle.manifest)
-        except InputError as error:
-            problems.append(str(error))
-    if problems:  # Bad files stop the job now, not minutes into it.
-        raise InputError("\n".join(dict.fromkeys(problems)))
     if guard and len(files) < 2:
         kind = "an image" if isinstance(bundle, Bundle) else "a sample"
         raise InputError(f"The guard needs {kind} to hold out, and there is only one. Give more, or --no-guard.")

@@ -126,6 +126,7 @@ def _compile(
                 click.echo("Nothing is verified on the CPU, since ONNX Runtime cannot run this model.")
             checks = checks[not (seeded and files) :] if seeded or gpu else []
         if calibrate and images:
+            tuning["skip_unusable"] = False  # Any failure here leaves no bundle, so it had better come early.
             tuned = job.calibrate(folder, images, precision="int8" if precision == "int8" else "fp16", **tuning)
             click.echo(printable(tuned))
         engine = build_engine(folder, precision=precision, sm=sm, plugins=not no_plugins)

@@ -14,7 +14,7 @@ from deploycc.bundle.manifest import MODEL, Engine, EnginePrecision, Manifest
 from deploycc.bundle.store import describe_file, open_bundle, write_manifest
 from deploycc.bundle.transaction import transaction
 from deploycc.cuda import find_gpu
-from deploycc.engine.libraries import TITLES, builder_environment, choose_builder
+from deploycc.engine.libraries import TITLES, builder_environment, check_targets, choose_builder
 from deploycc.engine.operators import check_operators
 from deploycc.engine.plugin_library import PLUGINS, plugin_library
 from deploycc.errors import InputError
@@ -58,6 +58,7 @@ def build_engine(
     path = open_bundle(bundle).folder
     gpu = find_gpu()
     library = choose_builder(gpu)
+    check_targets(library, sm, gpu)
     architectures = sorted(set(sm) or {*DEFAULT_ARCHITECTURES, *([gpu.sm] if gpu else [])})
     name = precision + "-no-plugins" * (not plugins) + "-embedded" * embed_plugins
     files = {"engine": f"{name}.engine", "onnx": f"{name}.onnx"}

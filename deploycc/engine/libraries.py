@@ -32,6 +32,16 @@ def choose_builder(gpu: Gpu | None) -> Library:
     raise UnavailableError("No TensorRT is installed. Install the `tensorrt-rtx` or the `tensorrt` package.")
 
 
+def check_targets(library: Library, sm: Sequence[int], gpu: Gpu | None) -> None:
+    """Refuse to build an engine that could not run on an architecture that was asked for."""
+    local = [gpu.sm] if gpu else []
+    if library == "tensorrt_rtx" and (missed := sorted({*sm} - {*_RTX_TARGETS, *local})):
+        raise UnavailableError(
+            f"TensorRT-RTX builds for sm {', '.join(map(str, _RTX_TARGETS))}, and not for sm "
+            f"{', '.join(map(str, missed))}. For that, build on such a GPU, with full TensorRT."
+        )
+
+
 def import_library(library: Library) -> Any:
     try:
         return importlib.import_module(library)

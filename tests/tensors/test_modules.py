@@ -177,3 +177,15 @@ def on_the_simulated_gpu(bundle):
 def test_the_tensorrt_backend_replays_a_graph_for_each_shape(pooler):
     with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
         worker.call("tests.tensors.test_modules:on_the_simulated_gpu", pooler)
+
+
+def test_calibration_goes_on_without_an_unreadable_sample(run, attention, sentences, tmp_path):
+    bundle, samples = shutil.copytree(attention, tmp_path / "bundle"), shutil.copytree(sentences, tmp_path / "samples")
+    (samples / "3.npz").write_text("not arrays")
+    said = run("calibrate", bundle, "--samples", samples, status=2)
+    assert "3.npz" in said and "from 7 samples" in (bundle / "calibration.html").read_text()
+
+
+@pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+def test_an_architecture_that_the_builder_lacks_is_refused(run, attention):
+    assert "not for sm 90" in run("build-engine", attention, "--sm", 86, "--sm", 90, status=2)
