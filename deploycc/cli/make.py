@@ -94,7 +94,9 @@ def _compile(
     from deploycc.tensors.samples import NO_NORMALIZATION, find_samples, is_photo
     from deploycc.tensors.source import is_onnx
 
-    tuning = {name: settings.pop(name) for name in ("method", "annotations", "max_drop", "guard") if name in settings}
+    tuning: dict[str, Any] = {
+        name: settings.pop(name) for name in ("method", "annotations", "max_drop", "guard") if name in settings
+    }
     calibrate |= precision == "int8" or any(
         tuning.get(name) is not None for name in ("method", "annotations", "max_drop")
     )
