@@ -20,5 +20,6 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	find plugins tests/plugins -name '*.cpp' -o -name '*.h' \
 	    | xargs $(BIN)/clang-format --style=file:plugins/.clang-format --dry-run --Werror

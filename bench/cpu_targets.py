@@ -18,7 +18,7 @@ from deploycc.benchmark import BASELINES
 from deploycc.benchmark.report import Report
 from deploycc.benchmark.table import tables
 from deploycc.bundle.calibration import INT8_CPU_MODEL
-from deploycc.runtime.images import find_images
+from deploycc.data.images import find_images
 
 STEPS = ("costs", "speed")
 SPEEDUPS = {

@@ -20,8 +20,8 @@ from bench.commands import measure, record, recorded
 from bench.cpu_targets import dense_limits, speed
 from bench.oracles.results import detections_of
 from deploycc.benchmark.timing import interleave
+from deploycc.data.images import read_frame
 from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
-from deploycc.runtime.images import read_frame
 from deploycc.sources.saved import source_of
 
 STEPS = ("parity", "engine", "calibrate", "speed")
@@ -48,7 +48,7 @@ def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any
 def beside_framework(name: str, bundle: Path, photos: tuple[Path, ...], oracle: tuple[Path, Path]) -> dict[str, Any]:
     """Pixels to full-size masks. The framework runs in its own environment, and the two take turns."""
     python, trained = oracle
-    command = [python, "-m", "bench.oracles.rcnn_oracle", "serve", "-", trained, *photos]
+    command: list[str | Path] = [python, "-m", "bench.oracles.rcnn_oracle", "serve", "-", trained, *photos]
     pixels = [np.array(Image.open(photo).convert("RGB")) for photo in photos]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | {"MODELS": name}, **pipes) as server:

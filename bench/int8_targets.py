@@ -14,9 +14,9 @@ import deploycc
 from bench.commands import EXISTING, measure, record
 from deploycc.bundle.manifest import Precision
 from deploycc.calibrator.guard import agreement_truths
+from deploycc.data.images import find_images
 from deploycc.evaluate.accuracy import detect_each, score_detections
 from deploycc.evaluate.annotations import read_annotations
-from deploycc.runtime.images import find_images
 
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8-tensorrt", "int8")
 

@@ -10,7 +10,7 @@ import click
 import deploycc
 from deploycc import machine
 from deploycc.bundle.manifest import Precision
-from deploycc.runtime.images import find_images
+from deploycc.data.images import find_images
 
 # Short and long side, backend, precision, and how many photos, spread evenly over those given.
 RUNS: tuple[tuple[int, int, str, Precision, int | None], ...] = (

@@ -17,7 +17,7 @@ import deploycc
 from bench.int8_targets import PRECISIONS
 from deploycc import machine, progress
 from deploycc.bundle.store import TensorBundle
-from deploycc.runtime.images import find_images
+from deploycc.data.images import find_images
 from deploycc.tensors.compare import TOLERANCES, compare
 from deploycc.tensors.samples import Arrays, read_sample
 from deploycc.tensors.source import tensor_source

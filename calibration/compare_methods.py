@@ -22,10 +22,10 @@ from deploycc.calibrator.probe import Probe
 from deploycc.calibrator.ranges import choose_range
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.statistics import gather_statistics
+from deploycc.data.images import find_images
 from deploycc.evaluate.accuracy import score_detections
 from deploycc.evaluate.annotations import read_annotations
 from deploycc.precision.layers import dense_layers
-from deploycc.runtime.images import find_images
 
 EXISTING = click.Path(exists=True, path_type=Path)
 

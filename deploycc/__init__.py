@@ -11,11 +11,11 @@ from deploycc.errors import DeployccError, InputError
 
 if TYPE_CHECKING:
     from deploycc.calibrator.job import calibrate
+    from deploycc.data.detections import Detections
     from deploycc.engine.build import build_engine
     from deploycc.evaluate.accuracy import evaluate_coco
     from deploycc.evaluate.verify import verify
     from deploycc.exporter.bundle import export
-    from deploycc.runtime.detections import Detections
     from deploycc.runtime.predictor import Predictor
     from deploycc.tensors.loading import load
     from deploycc.tensors.runner import Runner
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Detections": "runtime.detections",
+    "Detections": "data.detections",
     "Predictor": "runtime.predictor",
     "Runner": "tensors.runner",
     "build_engine": "engine.build",

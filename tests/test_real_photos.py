@@ -8,7 +8,7 @@ import torch
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 import deploycc
-from deploycc.runtime.images import find_images
+from deploycc.data.images import find_images
 
 
 def torchvision_model(data, **settings):

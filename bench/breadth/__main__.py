@@ -25,7 +25,7 @@ from deploycc.worker import Worker
 
 _CROWDED = "maskrcnn-tiny"  # Exported once more, to keep 1000 detections.
 _SOURCE_START = (
-    "import sys; from deploycc.bundle.store import Bundle; from deploycc.runtime.images import read_frame; "
+    "import sys; from deploycc.bundle.store import Bundle; from deploycc.data.images import read_frame; "
     "from deploycc.sources.saved import source_of; bundle = Bundle.open(sys.argv[1]); "
     "source_of(bundle).masks(read_frame(sys.argv[2], bundle.manifest).pixels)"
 )

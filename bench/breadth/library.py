@@ -15,10 +15,10 @@ from deploycc.benchmark.memory import resident
 from deploycc.benchmark.profile import profile
 from deploycc.benchmark.timing import take_turns
 from deploycc.bundle.store import Bundle
+from deploycc.data.detections import Detections
+from deploycc.data.images import find_images, read_frame
 from deploycc.evaluate.match import TOLERANCES, compare
 from deploycc.runtime.coco import records, results_file
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import find_images, read_frame
 from deploycc.runtime.predictor import load
 from deploycc.sources.saved import source_of
 

@@ -6,10 +6,10 @@ import torch
 
 from bench.gpu.rig import Findings, Rig
 from deploycc.bundle.manifest import Precision
+from deploycc.data.detections import Detections
 from deploycc.evaluate.match import TOLERANCES, compare
 from deploycc.forms import form_of
 from deploycc.ops.resize_pad import resize_pad
-from deploycc.runtime.detections import Detections
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16}
 

@@ -17,6 +17,7 @@ import deploycc
 from deploycc import builtin
 from deploycc.benchmark.timing import EventClock, take_turns
 from deploycc.cuda import Stream, require_gpu
+from deploycc.data.images import find_images
 from deploycc.ops import LevelTopK, Marker, MaskNms, Op, PluginOp, Stage
 from deploycc.ops.keypoints import Keypoints
 from deploycc.ops.mask_makers import DynamicMasks
@@ -29,7 +30,6 @@ from deploycc.plans.launcher import Launcher
 from deploycc.plans.layouts import memory_shape
 from deploycc.plans.schema import Layout, Plan, Variant
 from deploycc.plans.tuning import choices_for, tuned
-from deploycc.runtime.images import find_images
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import resolve, wrap
 

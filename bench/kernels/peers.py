@@ -14,9 +14,9 @@ from torchvision.models.detection.rpn import RegionProposalNetwork, concat_box_p
 from torchvision.ops import MultiScaleRoIAlign, batched_nms
 
 from deploycc.bundle.manifest import Resampler, Size
+from deploycc.data.detections import Detections
 from deploycc.forms.base import Form
 from deploycc.ops import BoxNms, ClassNms, LevelTopK, MaskNms, PluginOp, Proposals, PyramidRoiAlign
-from deploycc.runtime.detections import Detections
 
 
 class Peer(NamedTuple):

@@ -13,12 +13,12 @@ from bench.cases import Case, assert_same
 from bench.gpu.rig import Bound, Rig, plan_for
 from bench.kernels import peers
 from deploycc.bundle.manifest import Resampler, Size
+from deploycc.data.detections import Detections
 from deploycc.forms.base import Form
 from deploycc.forms.plans import paste_parameters, paste_plan, place_plan, unpack
 from deploycc.ops.resize_pad import resize_pad, resize_parameters, resize_plan
 from deploycc.plans.builder import ceil_div
 from deploycc.plans.schema import Kernel, Launch, Plan, Pointer, evaluate
-from deploycc.runtime.detections import Detections
 
 Tensors = Mapping[str, Tensor]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from deploycc.data.detections import Detections
 from deploycc.forms.base import Placed
-from deploycc.runtime.detections import Detections
 
 
 def detections_of(recorded: Mapping[str, Any], size: tuple[int, int]) -> Detections:

@@ -14,11 +14,11 @@ from deploycc.benchmark.job import Calls, Job, Steps, Work, beyond_engine, repla
 from deploycc.benchmark.report import Check
 from deploycc.benchmark.timing import wall_clock
 from deploycc.bundle.manifest import Manifest, Precision
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
+from deploycc.data.inputs import Arrays, model_inputs
 from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
 from deploycc.models import input_names
-from deploycc.runtime.backends.base import Arrays, model_inputs
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
 from deploycc.runtime.predictor import Predictor
 from deploycc.sources.base import Source
 from deploycc.sources.torchvision import TorchvisionSource

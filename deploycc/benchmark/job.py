@@ -9,7 +9,7 @@ from typing import Any
 from deploycc.benchmark.report import Check
 from deploycc.benchmark.timing import EventClock
 from deploycc.bundle.manifest import Precision
-from deploycc.runtime.backends.base import Arrays
+from deploycc.data.inputs import Arrays
 
 MAX_INPUTS = 8
 Work = Callable[[], object]

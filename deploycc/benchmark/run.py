@@ -19,9 +19,9 @@ from deploycc.benchmark.tensor_job import TensorJob
 from deploycc.benchmark.timing import Times, speedup, take_turns, timed
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.store import AnyBundle, TensorBundle
+from deploycc.data.images import find_images, read_frame
 from deploycc.errors import DeployccError, InputError, UnavailableError, first_line
 from deploycc.files import StrPath
-from deploycc.runtime.images import find_images, read_frame
 
 Name = tuple[str, str]  # Backend and precision.
 Measure = Callable[[Any], float]

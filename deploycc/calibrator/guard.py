@@ -8,6 +8,7 @@ from typing import Any
 from deploycc.bundle.calibration import Calibration, Target
 from deploycc.bundle.manifest import AnyManifest, Manifest, Precision, TensorManifest
 from deploycc.bundle.store import Bundle
+from deploycc.data.detections import Detections
 from deploycc.evaluate.accuracy import Truths, detect_each, has_objects, score_detections
 from deploycc.evaluate.annotations import Truth
 from deploycc.evaluate.panoptic import PanopticTruth
@@ -15,7 +16,6 @@ from deploycc.evaluate.panoptic_quality import Segmentation
 from deploycc.record import Record
 from deploycc.runtime.backends.onnxruntime import OnnxRuntimeBackend
 from deploycc.runtime.coco import records
-from deploycc.runtime.detections import Detections
 from deploycc.runtime.predictor import Predictor
 
 CONFIDENT = 0.5

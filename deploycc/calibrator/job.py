@@ -18,10 +18,10 @@ from deploycc.calibrator.guard import Judge, metrics_of
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.report import Report
 from deploycc.calibrator.tensor_guard import TensorJudge
+from deploycc.data.images import find_images, read_frame
 from deploycc.errors import InputError, SkippedImagesError
 from deploycc.evaluate.accuracy import Truths, read_truths
 from deploycc.files import StrPath
-from deploycc.runtime.images import find_images, read_frame
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.passes import lower_for_cpu
 from deploycc.tensors.samples import Sample, Samples, find_samples, read_sample

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from deploycc import progress
 from deploycc.bundle.manifest import AnyManifest, TensorManifest
+from deploycc.data.images import read_frame
+from deploycc.data.inputs import Arrays, model_inputs
 from deploycc.ops import DropPadding, RestorePadding, Stage
 from deploycc.ops.body import Body, Value
 from deploycc.ops.nodes import op_of
-from deploycc.runtime.backends.base import Arrays, model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
-from deploycc.runtime.images import read_frame
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.markers import bypass_markers
 from deploycc.tensors.samples import Sample, read_sample

@@ -90,7 +90,7 @@ def _compile(
 ) -> Any:
     """Returns the source model."""
     from deploycc.bundle.transaction import transaction
-    from deploycc.runtime.images import find_images
+    from deploycc.data.images import find_images
     from deploycc.tensors.samples import NO_NORMALIZATION, find_samples, is_photo
     from deploycc.tensors.source import is_onnx
 
@@ -163,7 +163,7 @@ def demo(output: Path, model: str) -> None:
     from deploycc.benchmark.table import show
     from deploycc.bundle.store import Bundle
     from deploycc.cli.predict import predict_files
-    from deploycc.runtime.images import find_images
+    from deploycc.data.images import find_images
     from deploycc.runtime.predictor import load
 
     bundle = output / model

@@ -53,7 +53,7 @@ def predict(
     weights: Path | None,
 ) -> None:
     """Find objects in images."""
-    from deploycc.runtime.images import find_images
+    from deploycc.data.images import find_images
     from deploycc.runtime.predictor import load
 
     files, model = find_images(images), options.torch_source(bundle, backend, source, weights)
@@ -70,9 +70,9 @@ def predict_files(
 ) -> None:
     """An image that cannot be used is named and skipped, and the command fails once the rest are done."""
     from deploycc.bundle.manifest import MANIFEST
+    from deploycc.data.images import OVERLAY_SUFFIX, SUFFIXES, contained
     from deploycc.files import is_stream, replacing
     from deploycc.runtime.coco import results_file
-    from deploycc.runtime.images import OVERLAY_SUFFIX, SUFFIXES, contained
     from deploycc.runtime.overlay import draw_overlay
     from deploycc.runtime.panoptic import panoptic_file
 

@@ -1,1 +1,1 @@
-"""Measure a bundle against its source model: whether it matches, and how fast it is."""
+"""Measure a bundle: whether it matches its source model, and how accurate it is."""

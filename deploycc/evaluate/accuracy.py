@@ -15,6 +15,8 @@ from pycocotools.cocoeval import COCOeval, Params
 from deploycc import progress
 from deploycc.bundle.manifest import Manifest, Postprocess, Precision
 from deploycc.bundle.store import Bundle
+from deploycc.data.detections import Detections
+from deploycc.data.images import find_images
 from deploycc.errors import InputError, SkippedImagesError
 from deploycc.evaluate.annotations import Truth, read_annotations
 from deploycc.evaluate.panoptic import PanopticTruth, read_panoptic
@@ -22,8 +24,6 @@ from deploycc.evaluate.panoptic_quality import PanopticQuality, Segmentation
 from deploycc.files import StrPath
 from deploycc.record import Record
 from deploycc.runtime.coco import records
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import find_images
 from deploycc.runtime.predictor import Predictor, load
 
 Records = list[dict[str, Any]]

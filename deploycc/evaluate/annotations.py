@@ -11,9 +11,9 @@ from urllib.parse import unquote
 from pycocotools import mask as coco_mask
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, ValidationError
 
+from deploycc.data.images import upright_size
 from deploycc.errors import InputError, invalid_fields
 from deploycc.files import MIB, StrPath, read_text
-from deploycc.runtime.images import upright_size
 
 M = TypeVar("M", bound=BaseModel)
 

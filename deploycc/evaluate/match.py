@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Postprocess, Precision
+from deploycc.data.detections import Detections
 from deploycc.forms import form_of
 from deploycc.record import Record
-from deploycc.runtime.detections import Detections
 
 
 class Tolerance(Record):

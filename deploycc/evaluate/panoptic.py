@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, Field
 
+from deploycc.data.images import open_picture
 from deploycc.errors import InputError, first_line
 from deploycc.evaluate.annotations import CocoCategory, CocoImage, Id, pair_categories, pair_images, read_coco
 from deploycc.evaluate.panoptic_quality import PanopticQuality, Segmentation
 from deploycc.files import StrPath
-from deploycc.runtime.images import open_picture
 from deploycc.runtime.panoptic import ids_of, png_folder
 
 __all__ = ["PanopticQuality", "PanopticTruth", "Segmentation", "read_panoptic"]

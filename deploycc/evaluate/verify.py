@@ -6,12 +6,12 @@ from typing import Any, Literal, cast
 from deploycc import progress
 from deploycc.bundle.manifest import Form, Precision
 from deploycc.bundle.store import TensorBundle, open_bundle
+from deploycc.data.images import find_images, read_frame
 from deploycc.errors import InputError, SkippedImagesError
 from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare, leave_out_unstable
 from deploycc.evaluate.stages import first_divergence
 from deploycc.files import StrPath
 from deploycc.record import Record
-from deploycc.runtime.images import find_images, read_frame
 from deploycc.runtime.predictor import Predictor, load
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import Model

@@ -13,10 +13,10 @@ from deploycc import builtin, progress
 from deploycc.bundle.manifest import Manifest
 from deploycc.calibrator.job import calibrate
 from deploycc.calibrator.recipe import Recipe
+from deploycc.data.images import Frame, read_frame
+from deploycc.data.inputs import model_inputs
+from deploycc.models.trace import trace_module
 from deploycc.precision.fp16 import FP16_MAX
-from deploycc.runtime.backends.base import model_inputs
-from deploycc.runtime.backends.torch import trace_module
-from deploycc.runtime.images import Frame, read_frame
 
 _SIDE = 256
 

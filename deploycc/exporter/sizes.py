@@ -11,8 +11,8 @@ from torch import nn
 from deploycc.bundle.manifest import Preprocess, Size
 from deploycc.errors import InputError
 from deploycc.evaluate.stages import dense_stages_agree
+from deploycc.models.trace import trace_module
 from deploycc.runtime.backends.onnxruntime import StagedSession
-from deploycc.runtime.backends.torch import trace_module
 
 _SIDES = (384, 256, 192, 128, 96, 64, 32, 1)
 

@@ -1,5 +1,6 @@
 """`PyramidRoiAlign` on one level in PyTorch, through torchvision's operators wherever they have the mode."""
 
+import itertools
 import math
 
 import torch
@@ -47,8 +48,8 @@ def _mmcv_pool(image: Tensor, start: Tensor, end: Tensor, out: Tensor) -> None:
     def bins(axis: int) -> list[slice]:
         count = out.shape[1 + axis]
         edges = torch.arange(count + 1, device=image.device) * ((end - start)[axis] / count) + start[axis]
-        edges = edges.clamp(0, image.shape[1 + axis]).tolist()
-        return [slice(math.floor(edges[at]), math.ceil(edges[at + 1])) for at in range(count)]
+        inside = edges.clamp(0, image.shape[1 + axis]).tolist()
+        return [slice(math.floor(low), math.ceil(high)) for low, high in itertools.pairwise(inside)]
 
     if (end > start).all():
         for i, rows in enumerate(bins(0)):

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
+from deploycc.data.detections import Detections
 from deploycc.files import StrPath, replacing
-from deploycc.runtime.detections import Detections
 
 
 def image_ids(names: Collection[str]) -> dict[str, int]:

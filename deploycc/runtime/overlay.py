@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from deploycc.data.detections import Detections
 from deploycc.errors import printable
-from deploycc.runtime.detections import Detections
 
 
 def _colour(instance: int) -> tuple[int, ...]:

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from deploycc.data.detections import Detections
+from deploycc.data.images import contained
 from deploycc.errors import InputError
 from deploycc.files import StrPath, replacing
 from deploycc.runtime.coco import image_ids
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import contained
 
 _SHIFTS = np.array([0, 8, 16], np.uint32)  # An id is red + 256 green + 65536 blue, and 0 is void.
 

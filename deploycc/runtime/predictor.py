@@ -14,12 +14,12 @@ from PIL import Image
 
 from deploycc.bundle.manifest import Precision, Size
 from deploycc.bundle.store import Bundle
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame, ImageLike, read_frame
 from deploycc.errors import InputError
 from deploycc.files import StrPath
 from deploycc.runtime.backends import open_fastest
 from deploycc.runtime.backends.base import Backend
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame, ImageLike, read_frame
 
 if TYPE_CHECKING:
     from deploycc.sources.base import Source

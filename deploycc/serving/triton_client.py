@@ -11,7 +11,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from deploycc import DeployccError, Predictor
 from deploycc.bundle.store import Bundle
-from deploycc.runtime.backends.base import Arrays, HostBackend
+from deploycc.data.inputs import Arrays
+from deploycc.runtime.backends.base import HostBackend
 
 
 class Triton(HostBackend):

@@ -11,7 +11,7 @@ from torch import nn
 
 from deploycc.bundle.manifest import Family, Postprocess, Preprocess
 from deploycc.checkpoints.read import Checkpoint
-from deploycc.runtime.detections import Detections
+from deploycc.data.detections import Detections
 
 
 class Source(ABC):

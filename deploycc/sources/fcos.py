@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from deploycc.bundle.manifest import Postprocess
 from deploycc.checkpoints import mmdet_fcos
 from deploycc.checkpoints.read import Checkpoint
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
 from deploycc.forms.base import Placed, scale_back
 from deploycc.models.fcos import Fcos, FcosSettings
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
 from deploycc.sources.classes import default_names
 from deploycc.sources.native import NativeSource, changed, resized_to
 

@@ -11,10 +11,10 @@ from deploycc.bundle.manifest import Postprocess, Preprocess
 from deploycc.checkpoints import deeplab2
 from deploycc.checkpoints.deeplab2_config import COCO_CLASSES, COCO_THINGS
 from deploycc.checkpoints.read import Checkpoint
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
 from deploycc.errors import InputError
 from deploycc.models.max_deeplab import MaxDeepLab, MaxDeepLabSettings
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
 from deploycc.sources.classes import default_names
 from deploycc.sources.native import NativeSource
 

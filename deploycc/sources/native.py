@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from deploycc.bundle.manifest import Preprocess
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
+from deploycc.data.inputs import model_inputs
 from deploycc.models import input_names
+from deploycc.models.trace import trace_module
 from deploycc.record import Record
-from deploycc.runtime.backends.base import model_inputs
-from deploycc.runtime.backends.torch import trace_module
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
 from deploycc.sources.base import Source
 
 R = TypeVar("R", bound=Record)

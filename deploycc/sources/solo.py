@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from deploycc.bundle.manifest import Postprocess
 from deploycc.checkpoints import mmdet_solo
 from deploycc.checkpoints.read import Checkpoint
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
 from deploycc.models.solo import MASK_STRIDE, Solo, SoloSettings
 from deploycc.models.towers import resized
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
 from deploycc.sources.classes import default_names
 from deploycc.sources.native import NativeSource, changed, resized_to
 

@@ -17,11 +17,11 @@ from deploycc.bundle.manifest import Postprocess
 from deploycc.checkpoints import torchvision_fcos
 from deploycc.checkpoints.read import Checkpoint
 from deploycc.checkpoints.settings import read_settings
+from deploycc.data.detections import Detections
 from deploycc.errors import InputError
 from deploycc.forms.base import Placed
 from deploycc.models.fcos import PointDetector
 from deploycc.models.point_decoding import LevelOutputs, PointDecoding
-from deploycc.runtime.detections import Detections
 from deploycc.sources import torchvision_layers as layers
 from deploycc.sources.fcos import STAGE_TITLES
 from deploycc.sources.torchvision import TorchvisionSource

@@ -20,13 +20,13 @@ from deploycc.bundle.manifest import Postprocess
 from deploycc.checkpoints import torchvision_rcnn
 from deploycc.checkpoints.read import Checkpoint
 from deploycc.checkpoints.settings import read_settings
+from deploycc.data.detections import Detections
 from deploycc.errors import InputError, first_line
 from deploycc.forms.base import Placed
 from deploycc.models.rcnn import Rcnn
 from deploycc.models.trunk import named_maps
 from deploycc.ops import BoxNms
 from deploycc.ops.suppression import TORCHVISION_SHIFT_LIMIT
-from deploycc.runtime.detections import Detections
 from deploycc.sources import torchvision_layers as layers
 from deploycc.sources.rcnn import STAGE_TITLES
 from deploycc.sources.torchvision import TorchvisionSource
@@ -134,7 +134,7 @@ class TorchvisionRcnn(TorchvisionSource):
         )
 
     def deployable(self) -> nn.Module:
-        model, branches = self.module, {}
+        model, branches = self.module, dict[str, Any]()
         for name in filter(None, ("box", self._extra)):
             pool, *head = self._branch(name)
             branches[f"{name}_branch"] = layers.roi_branch(pool, self._feature_names, *head)

@@ -13,9 +13,9 @@ from PIL import Image, ImageOps
 from deploycc import builtin
 from deploycc.bundle.manifest import MAX_PIXELS, TensorManifest
 from deploycc.bundle.signature import Axis, Input, Photos
+from deploycc.data.images import find_images, read_pixels
 from deploycc.errors import InputError, first_line
 from deploycc.files import StrPath, replacing
-from deploycc.runtime.images import find_images, read_pixels
 from deploycc.tensors.options import NORMALIZE_CHOICES, as_array
 
 Arrays = dict[str, NDArray[Any]]

@@ -7,7 +7,7 @@ import pytest
 
 import deploycc
 from deploycc.bundle.store import Bundle
-from deploycc.runtime.detections import Detections
+from deploycc.data.detections import Detections
 from tests.support.kept import KEPT
 from tests.support.models import assert_matches
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from deploycc.data.detections import Detections
+from deploycc.data.images import find_images
 from deploycc.errors import InputError
 from deploycc.evaluate.panoptic import PanopticQuality, Segmentation, read_panoptic
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import find_images
 from deploycc.runtime.panoptic import panoptic_file
 
 CLASSES = ("void", "cat", "dog", "sky")

@@ -6,9 +6,9 @@ from PIL import Image
 
 import deploycc
 from deploycc.bundle.manifest import Postprocess
+from deploycc.data.detections import Detections
 from deploycc.evaluate.match import TOLERANCES, compare
 from deploycc.forms import box_masks
-from deploycc.runtime.detections import Detections
 from tests.support.models import SCENES, tiny_model
 
 SETTINGS = Postprocess(score_threshold=0.05, iou_threshold=0.5, max_detections=3, mask_size=28)

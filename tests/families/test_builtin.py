@@ -14,8 +14,8 @@ from bench.gpu.rig import Rig
 from deploycc import builtin
 from deploycc.cli.main import cli
 from deploycc.cuda import find_gpu
-from deploycc.runtime.backends.base import model_inputs
-from deploycc.runtime.images import read_frame
+from deploycc.data.images import read_frame
+from deploycc.data.inputs import model_inputs
 from deploycc.worker import Worker
 from models.scenes import generate
 from tests.support import simulated_gpu

@@ -10,11 +10,11 @@ import deploycc
 from bench.oracles.mmdetection_oracle import small_picture
 from bench.oracles.rcnn_frameworks import MODELS
 from deploycc.bundle.manifest import Preprocess
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
 from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
 from deploycc.models.rcnn import without_empty
 from deploycc.runtime.backends.torch import TorchBackend
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
 from deploycc.sources.resolve import resolve
 from tests.support.models import SCENES, assert_matches, scene, small_rcnn
 from tests.support.recorded import check, written

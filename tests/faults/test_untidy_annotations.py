@@ -13,10 +13,10 @@ import deploycc
 from deploycc import progress
 from deploycc.bundle.manifest import Postprocess
 from deploycc.bundle.store import Bundle
+from deploycc.data.detections import Detections
 from deploycc.evaluate import accuracy
 from deploycc.evaluate.annotations import read_annotations
 from deploycc.runtime.coco import encode_mask, records
-from deploycc.runtime.detections import Detections
 from deploycc.runtime.overlay import draw_overlay
 from tests.support.kept import BUNDLE, PICTURE
 

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 import deploycc
 from deploycc.bundle.store import Bundle
-from deploycc.runtime.images import find_images, read_frame
+from deploycc.data.images import find_images, read_frame
 from deploycc.sources.saved import source_of
 from tests.support.kept import BUNDLE, PICTURE
 from tests.support.models import assert_identical, assert_matches, scene

@@ -12,10 +12,10 @@ from torchvision.ops import masks_to_boxes
 
 from bench.cases import form_case, mask_nms_case, random_boxes
 from deploycc.bundle.manifest import Postprocess
+from deploycc.data.detections import Detections
 from deploycc.forms import form_of
 from deploycc.forms.plans import place_by_plans
 from deploycc.ops.resize_pad import resize_pad, resize_parameters, resize_plan
-from deploycc.runtime.detections import Detections
 
 SIDES = st.tuples(st.integers(1, 24), st.integers(1, 700))
 

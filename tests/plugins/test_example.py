@@ -14,7 +14,7 @@ from deploycc import builtin
 from deploycc.bundle.store import Bundle
 from deploycc.cli.main import cli
 from deploycc.cuda import find_gpu
-from deploycc.runtime.images import find_images, read_frame
+from deploycc.data.images import find_images, read_frame
 from tests.plugins import simulation
 from tests.plugins.simulation import simulate, with_mock_engine
 from tests.support.models import scene

@@ -8,7 +8,7 @@ from PIL import Image
 
 import deploycc
 from deploycc.cuda import find_gpu
-from deploycc.runtime.images import read_frame
+from deploycc.data.images import read_frame
 from deploycc.sources.saved import source_of
 from tests.support.models import SCENES, assert_identical, assert_matches, scene
 

@@ -64,7 +64,7 @@ class SoftNms(RoIHeads):
         (lambda m: setattr(m.rpn, "filter_proposals", print), "rpn overrides filter_proposals"),
         (lambda m: m.transform.register_forward_hook(print), "transform has forward hooks"),
         (lambda m: setattr(m.roi_heads, "box_roi_pool", torch.nn.Identity()), "box_roi_pool is a Identity"),
-        (lambda m: setattr(m.roi_heads, "mask_head", None), "without a mask head"),
+        (lambda m: vars(m.roi_heads).update(keypoint_roi_pool=1, keypoint_head=1, keypoint_predictor=1), "both a mask"),
     ],
 )
 def test_changed_behaviour_is_refused_by_name(change, message):

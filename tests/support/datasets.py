@@ -5,7 +5,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from deploycc.builtin.maskrcnn_tiny import CLASSES
-from deploycc.runtime.detections import Detections
+from deploycc.data.detections import Detections
 from deploycc.runtime.panoptic import panoptic_file
 from models.scenes import generate
 

@@ -253,14 +253,3 @@ def install(folder):
     driver = _install_driver()
     tensorrt_rtx.Runtime = runtime_class(driver, Path(folder))
     return driver
-
-
-def run_stage(name, folder, *arguments, progress):
-    """The GPU suite's entry point, on the simulated GPU."""
-    import os
-
-    os.environ.update(ENVIRONMENT)
-    from bench import gpu_suite
-
-    install(folder)
-    gpu_suite.run_stage(name, folder, *arguments, progress)

@@ -5,9 +5,9 @@ import onnxruntime
 from deploycc.bundle.calibration import INT8_CPU_MODEL
 from deploycc.bundle.manifest import MODEL
 from deploycc.bundle.store import Bundle
-from deploycc.runtime.backends.base import model_inputs
+from deploycc.data.images import read_frame
+from deploycc.data.inputs import model_inputs
 from deploycc.runtime.backends.onnxruntime import Session
-from deploycc.runtime.images import read_frame
 from deploycc.surgery.channels_last import flatten_channels_last
 from deploycc.surgery.graph import to_graph, to_model
 from tests.support.models import scene

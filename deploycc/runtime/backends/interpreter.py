@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from deploycc.bundle.calibration import read_calibration
 from deploycc.bundle.manifest import MODEL, Precision
 from deploycc.bundle.store import Bundle
+from deploycc.data.images import Frame
+from deploycc.data.inputs import Arrays, model_inputs
 from deploycc.forms.base import Placed
 from deploycc.forms.plans import place_by_plans
 from deploycc.ops.resize_pad import resize_parameters, resize_plan
@@ -23,9 +25,8 @@ from deploycc.plans.interpreter import Interpreter
 from deploycc.plans.schema import PLUGIN_NAME, Plan
 from deploycc.precision.fp16 import simulate_fp16
 from deploycc.precision.nodes import reads
-from deploycc.runtime.backends.base import Arrays, HostBackend, model_inputs
+from deploycc.runtime.backends.base import HostBackend
 from deploycc.runtime.backends.onnxruntime import Session
-from deploycc.runtime.images import Frame
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.markers import expose, named_tensors
 from deploycc.surgery.passes import lower_for_tensorrt

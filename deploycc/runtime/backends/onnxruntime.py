@@ -13,8 +13,9 @@ import onnxruntime
 from deploycc.bundle.calibration import INT8_CPU_MODEL, Calibration, read_calibration
 from deploycc.bundle.manifest import CPU_MODEL, MODEL, Precision
 from deploycc.bundle.store import AnyBundle, Bundle
+from deploycc.data.inputs import Arrays
 from deploycc.errors import UnavailableError
-from deploycc.runtime.backends.base import Arrays, HostBackend
+from deploycc.runtime.backends.base import HostBackend
 
 if TYPE_CHECKING:
     import onnx

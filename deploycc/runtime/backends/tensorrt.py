@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from deploycc.bundle.manifest import Engine, EnginePrecision, Precision, Size
 from deploycc.bundle.store import Bundle
 from deploycc.cuda import DeviceMemory, MirroredMemory, Stream, require_gpu
+from deploycc.data.detections import Detections
+from deploycc.data.images import Frame
+from deploycc.data.inputs import Arrays
 from deploycc.engine.runner import EngineRunner
 from deploycc.errors import UnavailableError
 from deploycc.forms.plans import RuntimePlans, paste_parameters, unpack
@@ -19,9 +22,7 @@ from deploycc.plans.builder import ceil_div, power_of_two
 from deploycc.plans.launcher import Launcher
 from deploycc.plans.reader import read_plans
 from deploycc.plans.schema import Plan
-from deploycc.runtime.backends.base import Arrays, Backend
-from deploycc.runtime.detections import Detections
-from deploycc.runtime.images import Frame
+from deploycc.runtime.backends.base import Backend
 
 _ALIGNMENT = 256  # What TensorRT asks of its inputs and outputs.
 _OUTPUTS = ("count", "boxes", "scores", "labels")

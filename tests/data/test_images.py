@@ -5,7 +5,7 @@ from PIL import Image
 from deploycc import InputError
 from deploycc.bundle.manifest import Preprocess
 from deploycc.bundle.store import Bundle
-from deploycc.runtime.images import find_images, read_frame
+from deploycc.data.images import find_images, read_frame
 from tests.support.models import SCENES, scene
 
 
