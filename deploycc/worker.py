@@ -5,6 +5,7 @@ process, so both run in children. Unlike `multiprocessing`, this sets the child'
 imports the user's main script again.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -85,6 +86,7 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 def serve() -> None:
     """The child's main loop."""
+    gc.set_threshold(50_000)  # Triton makes millions of short-lived objects.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever libraries print must not end up among the replies.
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

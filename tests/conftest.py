@@ -1,12 +1,15 @@
 import fcntl
+import gc
 import os
 import shutil
 from pathlib import Path
 
+import onnx
 import pytest
 from hypothesis import HealthCheck, settings
 
 import deploycc
+from deploycc.plans.compile import compilers
 from deploycc.plans.interpreter import Interpreter
 from tests.support.models import MADE_HERE, toy_model
 
@@ -14,6 +17,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # As the command line does.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilers():
+    with compilers() as running:
+        yield running
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +70,12 @@ def builtin_bundle(made_once):
 def tiny_bundle(builtin_bundle):
     """Tests must not change it; `bundle_copy` is for that."""
     return builtin_bundle("maskrcnn-tiny")
+
+
+@pytest.fixture
+def traced_once(tiny_bundle, monkeypatch):
+    """For a test that exports the unchanged maskrcnn-tiny again, and is about something other than tracing."""
+    monkeypatch.setattr("deploycc.exporter.bundle.to_onnx", lambda *_: onnx.load(tiny_bundle / "model.onnx"))
 
 
 @pytest.fixture

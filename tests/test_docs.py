@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from deploycc.cli.main import cli
-from tests.support.models import scene, tiny_model
+from tests.support.models import scene
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,7 +43,9 @@ def users_folder(scenes, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
-def test_every_command_is_one_that_the_program_takes(words):
+def test_every_command_is_one_that_the_program_takes(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("inputs.npz").touch()
     assert cli.commands[words[0]].make_context(words[0], words[1:]).params
 
 
@@ -58,14 +60,15 @@ def test_the_commands_that_read_a_bundle_run(users_folder, calibrated):
         assert result.exit_code == 0, (words, result.output)
 
 
+@pytest.mark.usefixtures("traced_once")
 def test_the_python_examples_for_detectors_run(users_folder, monkeypatch):
     from deploycc.calibrator.recipe import Recipe
 
     lenient = Recipe.of("mask_rcnn").model_copy(update={"max_drop_unannotated": 50})  # Only two photos are held out.
     monkeypatch.setattr(Recipe, "of", lambda _family: lenient)
-    model, scope = tiny_model(), {"pil_image": Image.fromarray(scene(1)), "rgb_array": scene(2)}
+    scope = {"model": "maskrcnn-tiny", "pil_image": Image.fromarray(scene(1)), "rgb_array": scene(2)}
     for text in blocks("python", ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/trtexec.md"):
-        exec(text.replace("sm=[89]", "sm=[86]"), scope | {"model": model})  # The kernels for sm 86 are cached.
+        exec(text.replace("sm=[89]", "sm=[86]"), scope)  # The kernels for sm 86 are cached.
     assert Path("bundle/fp16.engine").exists() and Path("images.bin").exists()
 
 

@@ -36,7 +36,7 @@ def test_the_cpp_libraries_build_from_the_wheel_alone(options, tmp_path):
 
 def test_the_demo_runs_from_the_wheel_alone(options, tmp_path):
     said = subprocess.check_output([sys.executable, "-m", "deploycc", "demo", "-o", "out"], **options)
-    assert said.count("matches the source model") == 2 and "speed-up" in said
+    assert said.count("matches the source model") == 2 and "vs eager" in said
     assert "Needs a GPU" in said or "tensorrt fp16" in said
     assert (tmp_path / "out/maskrcnn-tiny/fp16.engine").stat().st_size > 1_000_000
     assert len([*(tmp_path / "out/overlays").iterdir()]) == 4

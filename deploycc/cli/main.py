@@ -1,5 +1,6 @@
 """The `deploycc` command. Exit status: 0 done, 1 a check or the job failed, 2 wrong usage or input."""
 
+import gc
 import signal
 import sys
 import warnings
@@ -60,5 +61,6 @@ for command in (
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # With the default, a seventh of an export is spent looking for cycles.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Lets temporary files be removed.
     cli(prog_name="deploycc")

@@ -20,7 +20,7 @@ from deploycc.engine.plugin_library import PLUGINS, plugin_library
 from deploycc.errors import InputError
 from deploycc.files import StrPath
 from deploycc.forms.plans import RuntimePlans
-from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans
+from deploycc.plans.compile import DEFAULT_ARCHITECTURES, compile_plans, compilers
 from deploycc.plans.schema import PLUGIN_NAME
 from deploycc.plans.tuning import choices_for, tuned
 from deploycc.surgery.passes import engine_model
@@ -36,6 +36,7 @@ def _write_runtime_plans(path: Path, manifest: Manifest, architectures: Sequence
     path.write_text(RuntimePlans(**dict(zip(plans, compiled, strict=True))).model_dump_json())
 
 
+@compilers()
 def build_engine(
     bundle: StrPath,
     *,

@@ -3,9 +3,10 @@
 import os
 import queue
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from deploycc import progress
 from deploycc.errors import InputError
@@ -18,6 +19,7 @@ KNOWN_ARCHITECTURES = (*DEFAULT_ARCHITECTURES, 87, 103, 121)
 # Line tables would put the build machine's paths into every engine.
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 _MAX_COMPILERS = 8
+_running: ContextVar[list[Worker] | None] = ContextVar("compilers", default=None)
 
 
 def compile_plans(plans: Sequence[Plan], architectures: Sequence[int], what: str = "plugin kernels") -> list[Plan]:
@@ -38,9 +40,24 @@ def compile_plans(plans: Sequence[Plan], architectures: Sequence[int], what: str
     return [plan.model_copy(update={"kernels": tuple(map(with_images, plan.kernels))}) for plan in plans]
 
 
+@contextmanager
+def compilers() -> Iterator[list[Worker]]:
+    """Within the block, compiler processes stay up between calls. Each takes a second to start."""
+    if (running := _running.get()) is not None:
+        yield running
+        return
+    token = _running.set(running := [])
+    try:
+        yield running
+    finally:
+        _running.reset(token)
+        for worker in running:
+            worker.close()
+
+
 def _compile(jobs: Sequence[tuple[Kernel, int]], title: str) -> list[KernelImage]:
     sources = sources_of(kernel for kernel, _ in jobs)
-    compilers = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS, len(jobs))
+    count = min(len(os.sched_getaffinity(0)), _MAX_COMPILERS, len(jobs))
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
 
     def compile_one(job: tuple[Kernel, int]) -> KernelImage:
@@ -52,10 +69,16 @@ def _compile(jobs: Sequence[tuple[Kernel, int]], title: str) -> list[KernelImage
         finally:
             idle.put(worker)
 
-    with ThreadPoolExecutor(compilers) as pool, ExitStack() as workers:
-        for _ in range(compilers):
-            idle.put(workers.enter_context(Worker("The Triton compiler", _ENVIRONMENT)))
-        return list(progress.track(pool.map(compile_one, jobs), title, len(jobs)))
+    with ThreadPoolExecutor(count) as pool, compilers() as running:
+        running += [Worker("The Triton compiler", _ENVIRONMENT) for _ in range(count - len(running))]
+        for worker in running:
+            idle.put(worker)
+        try:
+            return list(progress.track(pool.map(compile_one, jobs), title, len(jobs)))
+        except BaseException:
+            while running:  # One may have crashed, and the others' jobs are no longer wanted.
+                running.pop().close()
+            raise
 
 
 def compile_kernel(kernel: Kernel, sm: int) -> KernelImage:

@@ -30,6 +30,11 @@ STAGE_TITLES = {
 }
 
 
+def mask_shifts(shift: float) -> tuple[float, ...]:
+    """The whole shift can flip further pixels of a small mask than the one that differs, so a tenth is tried too."""
+    return -shift / 10, shift / 10, -shift, shift
+
+
 class RcnnSource(NativeSource):
     first_label = 0
     title = "Mask and Faster R-CNN from Detectron2 and MMDetection"
@@ -95,4 +100,4 @@ class RcnnSource(NativeSource):
 
     def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
         frame, rows = self._run(image, self.module)
-        yield from (self.finish(frame, *rows, shift=by) for by in (-shift, shift))
+        yield from (self.finish(frame, *rows, shift=by) for by in mask_shifts(shift))

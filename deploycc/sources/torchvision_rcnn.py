@@ -28,7 +28,7 @@ from deploycc.models.trunk import named_maps
 from deploycc.ops import BoxNms
 from deploycc.ops.suppression import TORCHVISION_SHIFT_LIMIT
 from deploycc.sources import torchvision_layers as layers
-from deploycc.sources.rcnn import STAGE_TITLES
+from deploycc.sources.rcnn import STAGE_TITLES, mask_shifts
 from deploycc.sources.torchvision import TorchvisionSource
 
 _REPLACED_PARTS = {
@@ -156,7 +156,7 @@ class TorchvisionRcnn(TorchvisionSource):
 
     def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
         result = self._run(image)
-        yield from (self._detections(result, image.shape[:2], _MASK_THRESHOLD + by) for by in (-shift, shift))
+        yield from (self._detections(result, image.shape[:2], _MASK_THRESHOLD + by) for by in mask_shifts(shift))
 
     @staticmethod
     def _detections(result: dict[str, Tensor], size: tuple[int, int], threshold: float) -> Detections:

@@ -89,7 +89,9 @@ def test_layers_that_overflow_stay_fp32_and_the_guard_moves_the_one_that_int8_ru
     bundle = shutil.copytree(awkward, tmp_path / "bundle")
     assert deploycc.verify(bundle, SCENES[0], backend="onnxruntime", precision="fp16").matches  # Export saw to it.
     manifest = Bundle.open(bundle).manifest
-    del manifest.files["calibration.json"]
+    for name in ("calibration.json", "calibration.html"):
+        del manifest.files[name]
+        (bundle / name).unlink()
     write_manifest(bundle, manifest)
     assert not deploycc.verify(bundle, SCENES[0], backend="onnxruntime", precision="fp16").matches
     deploycc.build_engine(bundle, sm=[86])

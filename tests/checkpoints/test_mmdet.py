@@ -100,7 +100,7 @@ def test_a_setting_that_is_not_reproduced_is_refused_by_name(light, tmp_path, ch
         ("backbone.layer2.0.conv2.conv_offset.weight", None, "deformable convolution"),
         ("mask_head.attention.weight", None, "1 unknown weights, such as head.attention"),
         (None, "mask_head.kernel_convs.1.gn.bias", "1 missing weights"),
-        (None, "backbone.conv1.weight", "Other backbones and necks"),
+        (None, "backbone.conv1.weight", "Other backbones, necks"),
     ],
 )
 def test_no_weight_is_ignored_or_left_at_random(light, tmp_path, added, removed, named):

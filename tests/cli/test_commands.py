@@ -90,6 +90,7 @@ def test_inspect_and_doctor(run, toy_bundle, bundle_copy):
     assert "yes, with TensorRT" in run("doctor").stdout
 
 
+@pytest.mark.usefixtures("traced_once")
 def test_compile_publishes_only_what_verifies(run, bundle_copy, tmp_path, monkeypatch):
     (tmp_path / "labels.txt").write_text("ä\r\nb\r\nc\r\n\r\nd\r\ne\r\nf\r\n", encoding="utf-8-sig")
     command = ("compile", "maskrcnn-tiny", "-o", bundle_copy, "--sm", 86, "--labels", "labels.txt")
@@ -103,6 +104,7 @@ def test_compile_publishes_only_what_verifies(run, bundle_copy, tmp_path, monkey
     assert deploycc.load(bundle_copy).classes == ("background", *"äbcdef")
 
 
+@pytest.mark.usefixtures("traced_once")
 def test_int8_from_one_command_and_its_accuracy(run, scenes, tmp_path):
     images, annotations = scenes
     said = run("compile", "maskrcnn-tiny", "-o", "b", "--precision", "int8", "--images", images, "--sm", 86).stdout

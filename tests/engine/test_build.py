@@ -30,6 +30,7 @@ def test_a_real_engine_holds_each_plugins_plan(toy_bundle):
         assert next(item.t.raw_data for item in node.attribute if item.name == "plan") in engine
 
 
+@pytest.mark.usefixtures("traced_once")
 def test_more_engines_join_a_moved_bundle_and_a_new_export_removes_them(bundle):
     deploycc.build_engine(bundle, precision="fp32", sm=[86])
     deploycc.build_engine(bundle, sm=[75], plugins=False)

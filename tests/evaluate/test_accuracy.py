@@ -119,6 +119,8 @@ def test_eval_equals_pycocotools_run_by_hand(tiny_bundle, scenes):
 
 
 def test_an_image_of_another_size_than_annotated_is_named(tiny_bundle, scenes, tmp_path):
-    (tmp_path / "a.json").write_text(scenes[1].read_text().replace('"width": 320', '"width": 999', 1))
-    with pytest.raises(deploycc.InputError, match=r"00\.png is 320 x 256 .* annotated as 999 x 256"):
+    content = json.loads(scenes[1].read_text())
+    content["images"][1]["width"] = 999  # It has no masks, whose own size would give it away sooner.
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    with pytest.raises(deploycc.InputError, match=r"01\.png is 320 x 256 .* annotated as 999 x 256"):
         deploycc.evaluate_coco(tiny_bundle, scenes[0], tmp_path / "a.json")

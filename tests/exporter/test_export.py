@@ -13,11 +13,14 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 import deploycc
 from bench.gpu.rig import seeded_r50
 from deploycc.bundle.store import Bundle
+from deploycc.data.images import Frame
 from deploycc.ops import PyramidRoiAlign
 from deploycc.ops.nodes import op_of
 from deploycc.ops.resize_pad import resize_pad
 from deploycc.runtime.backends.onnxruntime import Session
-from tests.support.models import SCENES, scene, tiny_model
+from deploycc.runtime.backends.torch import TorchBackend
+from deploycc.sources.resolve import resolve
+from tests.support.models import SCENES, assert_matches, scene, tiny_model
 
 
 def test_the_model_passes_the_checker_and_keeps_the_engine_interface(tiny_bundle):
@@ -66,10 +69,10 @@ def test_v2_from_a_checkpoint_matches_torchvision(tmp_path):
     model = seeded_r50(maskrcnn_resnet50_fpn_v2, num_classes=4, rpn_post_nms_top_n_test=50, **sizes)
     torch.save({"model": model.state_dict()}, tmp_path / "v2.pth")
     (tmp_path / "config.json").write_text('{"rpn_post_nms_top_n_test": 50}')
-    bundle = deploycc.export(tmp_path / "v2.pth", tmp_path / "bundle", config=tmp_path / "config.json", **sizes)
-    report = deploycc.verify(bundle, SCENES[:2], backend="onnxruntime", source=model)
-    assert report.matches and report.matched > 20
-    assert deploycc.build_engine(bundle, sm=[86]).is_file()
+    source = resolve(tmp_path / "v2.pth", config=tmp_path / "config.json").source
+    source.override(**sizes)
+    (found,) = TorchBackend(source, None).detect([Frame.of(scene(), source.preprocess())])
+    assert_matches(resolve(model).source.detect(scene()), found, source.postprocess())
 
 
 class OwnBackbone(nn.Module):

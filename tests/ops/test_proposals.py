@@ -68,9 +68,10 @@ def test_k_above_the_input_gives_every_row(interpreter):
 
 @pytest.mark.parametrize("k", [3841, 6000])
 def test_top_k_above_tensorrts_limit(interpreter, k):
+    """The GPU suite runs the kernels on these. Interpreting them takes a minute."""
     logits = torch.randn(400, 500, generator=torch.manual_seed(0))
     op, inputs = one_level(logits, k)
-    _, _, best = all_forms(interpreter, op, inputs, variants=[0] * (k == 3841), static=False)
+    _, _, best = all_forms(interpreter, op, inputs, variants=[], static=False)
     assert torch.equal(best[0], logits.flatten().topk(k).values)
     with pytest.raises(InputError, match="at most 3840"):
         run_body(op, inputs, static=True)

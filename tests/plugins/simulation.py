@@ -17,11 +17,10 @@ from unittest import mock
 
 import numpy as np
 
-from deploycc.bundle.manifest import Engine, Resampler
+from deploycc.bundle.manifest import Engine
 from deploycc.bundle.store import Bundle, describe_file, write_manifest
 from deploycc.engine.tensors import input_specs, output_specs
 from deploycc.forms.plans import RuntimePlans
-from deploycc.ops.resize_pad import resize_pad
 from deploycc.plans.schema import DType, KernelImage
 from deploycc.worker import Worker
 from tests.support import simulated_gpu
@@ -218,31 +217,14 @@ class StandInEngine:
         self.driver.submit(stream, work)
 
 
-def _resize_in_numpy(interpret_kernel):
-    """The resize kernel has a program for each row, so interpreting it takes seconds an image."""
-
-    def run(kernel, grid, values):
-        if not kernel.source.endswith(":resize_pad"):
-            return interpret_kernel(kernel, grid, values)
-        pixels, rows, columns, row_bytes, bgr, *sides, canvas, image_size, source_size = values
-        image = np.lib.stride_tricks.as_strided(pixels, (rows, columns, 3), (row_bytes, 3, 1))[..., :: -1 if bgr else 1]
-        resized = resize_pad(image, sides[:2], sides[2:], get_args(Resampler)[kernel.constants["RESAMPLER"]])
-        for target, array in ((canvas, resized), (image_size, sides[:2]), (source_size, (rows, columns))):
-            view(target.ctypes.data, np.shape(array), target.dtype)[...] = array
-
-    return run
-
-
 def install(build, folder, *, interpret_resize=False):
     """Bundles under `folder` become runnable from C++ and from Python. Returns the driver and the engine."""
-    from deploycc.plans import interpreter
     from tests.support import simulated_engine
 
     with mock.patch.object(simulated_gpu, "Driver", Driver):
         driver = simulated_gpu.install(folder)
     driver.learn_kernels(folder)
-    if not interpret_resize:
-        interpreter.interpret_kernel = _resize_in_numpy(interpreter.interpret_kernel)
+    driver.interprets_resize = interpret_resize
 
     engine = StandInEngine(driver, folder)
     engine.callback = ctypes.CFUNCTYPE(ctypes.c_bool, c_char_p, c_void_p)(engine.answer)

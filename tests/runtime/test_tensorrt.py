@@ -8,6 +8,7 @@ import pytest
 
 import deploycc
 from deploycc.cuda import find_gpu
+from deploycc.runtime.backends import tensorrt
 from deploycc.worker import Worker
 from tests.support import simulated_gpu
 from tests.support.models import assert_identical, scene
@@ -22,9 +23,10 @@ def simulate(scenario, *arguments):
 
 def graphs_and_buffers(bundle):
     driver = simulated_gpu.install(bundle)
+    tensorrt.FIRST_BYTES = 1024  # So that both buffers must grow.
     predictor = deploycc.load(bundle)
     assert str(predictor) == "tensorrt fp16 on Simulated GPU"
-    large = scene(1, (1600, 1200))  # More than the buffers hold at first.
+    large = scene(1, (400, 300))
     blank, busy, again = (predictor.predict([image])[0] for image in (np.full_like(large, 128), large, large))
     assert (len(blank), len(busy)) == (0, 3)
     assert_identical(busy, again)

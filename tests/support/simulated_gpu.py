@@ -14,8 +14,12 @@ import threading
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
+
+from deploycc.bundle.manifest import Resampler
+from deploycc.ops.resize_pad import resize_pad
 
 SM = 86
 ENVIRONMENT = {"TRITON_INTERPRET": "1"}
@@ -37,6 +41,8 @@ def api(*argument_types):
 
 
 class Driver:
+    interprets_resize = False
+
     def __init__(self):
         self.kernels, self.objects, self.memory, self.pinned = {}, {}, {}, {}
         self.queues, self.capturing = {}, {}
@@ -200,7 +206,21 @@ class Driver:
                 assert not kind.endswith(":16") or address % 16 == 0, "a promised alignment does not hold"
                 values.append(view(address, (1,), _TYPES[kind[1:].removesuffix(":16")]))
         assert not any(c_uint64.from_address(parameters[at]).value for at in range(len(kinds), image.parameters))
-        self.submit(stream, lambda: interpret_kernel(kernel, (x, y, z), values))
+        run = (
+            _resize_in_numpy
+            if kernel.source.endswith(":resize_pad") and not self.interprets_resize
+            else interpret_kernel
+        )
+        self.submit(stream, lambda: run(kernel, (x, y, z), values))
+
+
+def _resize_in_numpy(kernel, _grid, values):
+    """The resize kernel has a program for each row, so interpreting it takes seconds an image."""
+    pixels, rows, columns, row_bytes, bgr, *sides, canvas, image_size, source_size = values
+    image = np.lib.stride_tricks.as_strided(pixels, (rows, columns, 3), (row_bytes, 3, 1))[..., :: -1 if bgr else 1]
+    resized = resize_pad(image, sides[:2], sides[2:], get_args(Resampler)[kernel.constants["RESAMPLER"]])
+    for target, array in ((canvas, resized), (image_size, sides[:2]), (source_size, (rows, columns))):
+        view(target.ctypes.data, np.shape(array), target.dtype)[...] = array
 
 
 def _install_driver():

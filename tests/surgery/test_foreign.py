@@ -332,7 +332,7 @@ def test_the_parsers_own_verdict_names_the_node():
 
 
 def test_full_tensorrt_takes_an_nms_only_if_it_would_see_every_box(monkeypatch):
-    monkeypatch.setattr("deploycc.surgery.foreign.operators.installed", list)
+    monkeypatch.setattr("deploycc.engine.operators.installed", list)
     text = "g (float[1,{0},4] b, float[1,2,{0}] s) => (int64[?,3] y) {{ y = NonMaxSuppression(b, s) }}"
     check_operators(parsed(text.format(2500)), "tensorrt")
     for library, rows, why in [("tensorrt", 2501, "5000"), ("tensorrt", "n", "5000"), ("tensorrt_rtx", 9, "the data")]:

@@ -25,6 +25,7 @@ from deploycc.plans.schema import Plan
 from deploycc.runtime.backends.base import Backend
 
 _ALIGNMENT = 256  # What TensorRT asks of its inputs and outputs.
+FIRST_BYTES = 1 << 22  # Of the buffers for pixels and for crops, which grow as needed.
 _OUTPUTS = ("count", "boxes", "scores", "labels")
 
 
@@ -99,7 +100,7 @@ class TensorRtBackend(Backend):
                 name: DeviceMemory(stream, limits.max_batch * self._nbytes(name, limits.max_canvas))
                 for name in filter(None, ("images", self.form.output))
             }
-            self._pixels, self._crops = MirroredMemory(stream, 1 << 22), MirroredMemory(stream, 1 << 22)
+            self._pixels, self._crops = (MirroredMemory(stream, FIRST_BYTES) for _ in range(2))
             names = (*self._inputs, *_OUTPUTS, *self._by_canvas)
             addresses = {name: self._address(0, name, limits.max_canvas) for name in names}
             self.engine = EngineRunner(bundle, record, gpu, stream, addresses)
