@@ -10,7 +10,6 @@ import subprocess
 import sys
 import zlib
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 import pytest
 
@@ -125,7 +124,6 @@ def fill(out, SETTING: tl.constexpr):
 
 def test_the_kernel_cache_serves_only_the_same_source_and_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("deploycc.plans.compile._running", ContextVar("own compilers", default=None))
     monkeypatch.syspath_prepend(tmp_path)
 
     def cubin(module, setting=0.5, constant=2, operator="*"):
