@@ -7,24 +7,26 @@ framework's results. A folder with a deeplab2 checkpoint is timed too. Bundles t
 
 import os
 import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
-from PIL import Image
 
 import deploycc
 from bench.commands import measure, record, recorded
-from bench.cpu_targets import dense_limits, speed
 from bench.oracles.results import detections_of
+from deploycc.benchmark.profile import profile
+from deploycc.benchmark.run import job_for
 from deploycc.benchmark.timing import interleave
 from deploycc.data.images import read_frame
 from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
 from deploycc.sources.saved import source_of
 
-STEPS = ("parity", "engine", "calibrate", "speed")
+STEPS = ("parity", "engine", "calibrate", "memory", "speed")
 
 
 def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any]:
@@ -45,28 +47,44 @@ def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any
     }
 
 
-def beside_framework(name: str, bundle: Path, photos: tuple[Path, ...], oracle: tuple[Path, Path]) -> dict[str, Any]:
-    """Pixels to full-size masks. The framework runs in its own environment, and the two take turns."""
-    python, trained = oracle
+@contextmanager
+def _framework(name: str, photos: Sequence[Path], python: Path, trained: Path) -> Iterator[Callable[[int], object]]:
+    """It runs in its own environment, and is told which photo to take."""
     command: list[str | Path] = [python, "-m", "bench.oracles.rcnn_oracle", "serve", "-", trained, *photos]
-    pixels = [np.array(Image.open(photo).convert("RGB")) for photo in photos]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | {"MODELS": name}, **pipes) as server:
 
-        def framework(at: int) -> int:
+        def run(at: int) -> int:
             assert server.stdin and server.stdout
             print(at, file=server.stdin, flush=True)
             return int(server.stdout.readline())
 
-        def ours(predictor: deploycc.Predictor, at: int) -> object:
-            return predictor.predict([pixels[at]])[0].masks
+        yield run
 
-        rows = {
-            "fp32": partial(ours, deploycc.load(bundle, "onnxruntime", "fp32")),
-            "int8": partial(ours, deploycc.load(bundle, "onnxruntime", "int8")),
-        }
-        times = interleave({"framework": framework, **rows}, range(len(photos)), 20)
-    return {row: {"p50_ms": np.median(ms), "speedup": np.median(times["framework"] / ms)} for row, ms in times.items()}
+
+def speed(name: str, bundle: Path, photos: Sequence[Path], oracle: tuple[Path, Path] | None) -> dict[str, Any]:
+    """Pixels to full-size masks, taking turns. `deploycc bench` would not time INT8, which seeded weights fail."""
+    predictors = {
+        "fp32": deploycc.load(bundle, "onnxruntime", "fp32"),
+        "int8": deploycc.load(bundle, "onnxruntime", "int8"),
+    }
+    opened, photos = predictors["fp32"].bundle, photos if oracle else photos[:1]
+    pixels, source = [read_frame(photo, opened.manifest).pixels for photo in photos], source_of(opened)
+
+    def ours(predictor: deploycc.Predictor, at: int) -> object:
+        return predictor.predict([pixels[at]])[0].masks
+
+    with _framework(name, photos, *oracle) if oracle else nullcontext(lambda at: source.masks(pixels[at])) as baseline:
+        rows = {"framework" if oracle else "eager": baseline, **{p: partial(ours, x) for p, x in predictors.items()}}
+        times = interleave(rows, range(len(photos)), 20 if oracle else 14)
+    first = next(iter(times.values()))
+    results: dict[str, Any] = {
+        row: {"p50_ms": np.median(ms), "speedup": np.median(first / ms)} for row, ms in times.items()
+    }
+    if not oracle and (found := profile(predictors["fp32"], job_for(opened, photos[0]))):
+        stages = {stage.name: round(stage.ms, 1) for stage in found.stages}
+        results["fp32"] |= {"outside_dense_share": found.outside_dense_share, "stages_ms": stages}
+    return results
 
 
 def _step(step: str, model: Path, photos: tuple[Path, ...], oracle: tuple[Path, Path] | None) -> Any:
@@ -80,11 +98,9 @@ def _step(step: str, model: Path, photos: tuple[Path, ...], oracle: tuple[Path, 
         return {"mib": round(deploycc.build_engine(bundle, sm=[86]).stat().st_size / 2**20)}
     if step == "calibrate":  # Ranges from one photo are enough for timing.
         return {"int8_share": deploycc.calibrate(bundle, photos[0], guard=False).rows[-1].int8_share}
-    if oracle:
-        return beside_framework(model.name, bundle, photos, oracle)
-    report = speed(bundle, photos[0], ["eager"], seconds=10)
-    memory = measure("predict", bundle, *photos, "--backend", "onnxruntime", cache=cache)["peak_gib"]
-    return {"rows": report.model_dump()["rows"], "dense_limits": dense_limits(report), "predict_peak_gib": memory}
+    if step == "memory":
+        return {"predict_gib": measure("predict", bundle, *photos, "--backend", "onnxruntime", cache=cache)["peak_gib"]}
+    return speed(model.name, bundle, photos, oracle)
 
 
 @click.command(help=__doc__)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Size
 from deploycc.forms.base import Form, Placed, scale_back
-from deploycc.ops.resize_pad import bilinear_taps, blend, blend_above, corner_positions
+from deploycc.ops.resize_pad import bands, bilinear_taps, corner_positions
 from deploycc.plans.builder import Spec
 
 Cut = Callable[[int, slice, slice], NDArray[np.bool_]]
@@ -22,6 +22,13 @@ def trim(crop: NDArray[np.bool_], left: int = 0, top: int = 0) -> tuple[tuple[in
         return (0, 0, 0, 0), np.zeros((0, 0), np.bool_)
     x1, y1, x2, y2 = columns[0], rows[0], columns[-1] + 1, rows[-1] + 1
     return (left + x1, top + y1, left + x2, top + y2), crop[y1:y2, x1:x2].copy()
+
+
+def _weighted(values: NDArray[Any], cells: NDArray[np.intp], weights: NDArray[Any], axis: int) -> NDArray[np.float32]:
+    total = values.take(cells[0], axis) * weights[0]
+    for at, weight in zip(cells[1:], weights[1:], strict=True):
+        total += values.take(at, axis) * weight
+    return total
 
 
 class _Maps(Form):
@@ -57,22 +64,29 @@ class MapMasks(_Maps):
         sides = [side // self.stride for side in canvas] if canvas else [None, None]
         return Spec("float32", (self.settings.max_detections, *sides))
 
+    def _taps(self, cells: int, size: int, source: int) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+        """Both steps along an axis reach three consecutive cells at most. Those and their weights, [3, source]."""
+        pixels = np.arange(source)
+        near, far, weight = bilinear_taps(pixels, size, source)
+        low, high, share = bilinear_taps(np.arange(size), cells, cells * self.stride)
+        weights = np.zeros((3, source), np.float32)
+        for at, part in ((near, 1 - weight), (far, weight)):
+            weights[low[at] - low[near], pixels] += part * (1 - share[at])
+            weights[high[at] - low[near], pixels] += part * share[at]
+        return np.minimum(low[near] + np.arange(3)[:, None], cells - 1), weights
+
     def _cutter(self, shapes: NDArray[Any], size: Size, source: Size) -> Cut:
-        def steps(axis: int, wanted: slice) -> tuple[slice, list[Any]]:
-            """The cells that are needed along an axis, and the taps of both steps within them."""
-            near, far, weight = bilinear_taps(np.arange(wanted.start, wanted.stop), size[axis], source[axis])
-            cells = shapes.shape[1 + axis]
-            low, high, share = bilinear_taps(np.arange(near[0], far[-1] + 1), cells, cells * self.stride)
-            return slice(low[0], high[-1] + 1), [
-                (low - low[0], high - low[0], share),
-                (near - near[0], far - near[0], weight),
-            ]
+        down, across = (self._taps(shapes.shape[1 + axis], size[axis], source[axis]) for axis in (0, 1))
 
         def cut(at: int, rows: slice, columns: slice) -> NDArray[np.bool_]:
-            (rows, down), (columns, across) = steps(0, rows), steps(1, columns)
+            cells, weights = (part[:, rows] for part in down)
+            top, crop = cells[0, 0], np.empty((cells.shape[1], columns.stop - columns.start), np.bool_)
             # Across first, while there are few rows.
-            values = blend(blend(shapes[at, rows, columns], across[0], 1), across[1], 1)
-            return blend_above(blend(values, down[0], 0), down[1], self.settings.mask_threshold)
+            wide = _weighted(shapes[at, top : cells[-1, -1] + 1], across[0][:, columns], across[1][:, columns], 1)
+            for band in bands(*crop.shape):
+                values = _weighted(wide, cells[:, band] - top, weights[:, band, None], 0)
+                np.greater(values, self.settings.mask_threshold, out=crop[band])
+            return crop
 
         return cut
 

@@ -44,10 +44,13 @@ def blend(values: NDArray[np.generic], taps: Taps, axis: int) -> NDArray[np.floa
     return result
 
 
-def _bands(down: Taps, width: int) -> Iterator[tuple[slice, Taps]]:
+def bands(height: int, width: int) -> Iterator[slice]:
     step = max(_BAND // max(width, 1), 1)
-    for start in range(0, len(down[0]), step):
-        rows = slice(start, min(start + step, len(down[0])))
+    return (slice(start, min(start + step, height)) for start in range(0, height, step))
+
+
+def _bands(down: Taps, width: int) -> Iterator[tuple[slice, Taps]]:
+    for rows in bands(len(down[0]), width):
         yield rows, (down[0][rows], down[1][rows], down[2][rows])
 
 
