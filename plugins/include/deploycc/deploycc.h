@@ -49,9 +49,9 @@ struct Mask {
 struct Detection {
     float x1 = 0, y1 = 0, x2 = 0, y2 = 0;
     float score = 0;
-    int label = 0;               // The source model's own, and an index into `Model::classes()`.
-    Mask mask;                   // Empty unless `Model::has_masks()`.
-    std::vector<float> polygon;  // x, y, x, y, ... for a model that predicts outlines.
+    int label = 0;                 // The source model's own, and an index into `Model::classes()`.
+    Mask mask;                     // Empty unless `Model::has_masks()`.
+    std::vector<float> polygon;    // x, y, x, y, ... for a model that predicts outlines.
     std::vector<float> keypoints;  // x, y, logit, x, y, logit, ... for a model that predicts them.
 };
 
