@@ -7,11 +7,11 @@ import numpy as np
 
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.store import TensorBundle
-from deploycc.cuda import MirroredMemory, Stream, require_gpu
+from deploycc.cuda import MirroredMemory, Stream
 from deploycc.engine.runner import EngineRunner
 from deploycc.errors import UnavailableError
 from deploycc.plans.builder import power_of_two
-from deploycc.runtime.backends.tensorrt import choose_engine
+from deploycc.runtime.backends.tensorrt import backend_gpu, choose_engine
 from deploycc.tensors.samples import Arrays
 
 _Shape = tuple[int, ...]
@@ -21,10 +21,7 @@ class TensorEngine:
     """Calls from several threads take turns. Buffers grow with the shapes that are used."""
 
     def __init__(self, bundle: TensorBundle, precision: Precision | None, plugins: bool | None) -> None:
-        try:
-            gpu = require_gpu()
-        except UnavailableError as error:
-            raise UnavailableError(f"{error} The tensorrt backend needs one; onnxruntime runs on the CPU.") from None
+        gpu = backend_gpu()
         record, manifest = choose_engine(bundle, precision, plugins), bundle.manifest  # type: ignore[arg-type]
         self.precision, self.device = record.precision, gpu.name
         self._outputs = [*manifest.outputs]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Engine, EnginePrecision, Precision, Size
 from deploycc.bundle.store import Bundle
-from deploycc.cuda import DeviceMemory, MirroredMemory, Stream, require_gpu
+from deploycc.cuda import DeviceMemory, Gpu, MirroredMemory, Stream, require_gpu
 from deploycc.data.detections import Detections
 from deploycc.data.images import Frame
 from deploycc.data.inputs import Arrays
@@ -27,6 +27,13 @@ from deploycc.runtime.backends.base import Backend
 _ALIGNMENT = 256  # What TensorRT asks of its inputs and outputs.
 FIRST_BYTES = 1 << 22  # Of the buffers for pixels and for crops, which grow as needed.
 _OUTPUTS = ("count", "boxes", "scores", "labels")
+
+
+def backend_gpu() -> Gpu:
+    try:
+        return require_gpu()
+    except UnavailableError as error:
+        raise UnavailableError(f"{error} The tensorrt backend needs one; onnxruntime runs on the CPU.") from None
 
 
 def choose_engine(bundle: Bundle, precision: Precision | None, plugins: bool | None) -> Engine:
@@ -80,10 +87,7 @@ class TensorRtBackend(Backend):
     """Calls from several threads take turns."""
 
     def __init__(self, bundle: Bundle, precision: Precision | None, plugins: bool | None = None) -> None:
-        try:
-            gpu = require_gpu()
-        except UnavailableError as error:
-            raise UnavailableError(f"{error} The tensorrt backend needs one; onnxruntime runs on the CPU.") from None
+        gpu = backend_gpu()
         record = choose_engine(bundle, precision, plugins)
         manifest, limits = bundle.manifest, bundle.manifest.limits
         super().__init__(manifest.postprocess)
