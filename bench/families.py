@@ -23,7 +23,7 @@ from deploycc.benchmark.profile import profile
 from deploycc.benchmark.run import job_for
 from deploycc.benchmark.timing import interleave
 from deploycc.data.images import read_frame
-from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
+from deploycc.evaluate.match import TOLERANCES, compare_with_source
 from deploycc.sources.saved import source_of
 
 STEPS = ("parity", "engine", "calibrate", "memory", "speed")
@@ -32,14 +32,13 @@ STEPS = ("parity", "engine", "calibrate", "memory", "speed")
 def parity(model: Path, bundle: Path, photos: tuple[Path, ...]) -> dict[str, Any]:
     """ONNX Runtime in FP32 against the framework itself."""
     predictor, results = deploycc.load(bundle, "onnxruntime"), []
+    source = source_of(predictor.bundle)
     for photo, found in zip(photos, predictor.predict(photos), strict=True):
         expected = detections_of(np.load(model / f"{photo.stem}.npz"), found.image_size)
         limits = predictor.bundle.manifest.postprocess, TOLERANCES["fp32"]
-        results.append(compare(found, expected, *limits))
-        if results[-1].unmatched:  # As in `verify`, but it is our module that runs again with its thresholds moved.
-            pixels = read_frame(photo, predictor.bundle.manifest).pixels
-            near_misses = source_of(predictor.bundle).near_misses(pixels, limits[1].score)
-            leave_out_unstable(results[-1], found, expected, near_misses, *limits)
+        # As in `verify`, but it is our module that runs again with its thresholds moved.
+        near_misses = source.near_misses(read_frame(photo, predictor.bundle.manifest).pixels, limits[1].score)
+        results.append(compare_with_source(found, expected, near_misses, *limits))
     return {name: sum(getattr(each, name) for each in results) for name in ("matched", "unmatched", "left_out")} | {
         "worst_score": max(max(each.score_errors) for each in results),
         "worst_box": max(max(each.box_errors) for each in results),
@@ -81,7 +80,7 @@ def speed(name: str, bundle: Path, photos: Sequence[Path], oracle: tuple[Path, P
     results: dict[str, Any] = {
         row: {"p50_ms": np.median(ms), "speedup": np.median(first / ms)} for row, ms in times.items()
     }
-    if not oracle and (found := profile(predictors["fp32"], job_for(opened, photos[0]))):
+    if not oracle and (found := profile(predictors["fp32"], job_for(opened, photos[0])[0])):
         stages = {stage.name: round(stage.ms, 1) for stage in found.stages}
         results["fp32"] |= {"outside_dense_share": found.outside_dense_share, "stages_ms": stages}
     return results

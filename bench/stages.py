@@ -18,7 +18,7 @@ from deploycc.bundle.manifest import Precision
 @click.option("--precision", type=click.Choice(["int8", "fp16", "fp32"]))
 def main(bundle: Path, images: Path | None, backend: str | None, precision: Precision | None) -> None:
     predictor = deploycc.load(bundle, backend, precision)
-    found = profile(predictor, job_for(predictor.bundle, images))
+    found = profile(predictor, job_for(predictor.bundle, images)[0])
     if found is None:
         raise click.ClickException(f"{predictor} only simulates that precision, so its times mean nothing.")
     print_table(stage_table(str(predictor), found))

@@ -18,8 +18,9 @@ from bench.int8_targets import PRECISIONS
 from deploycc import machine, progress
 from deploycc.bundle.store import TensorBundle
 from deploycc.data.images import find_images
+from deploycc.data.inputs import Arrays
 from deploycc.tensors.compare import TOLERANCES, compare
-from deploycc.tensors.samples import Arrays, read_sample
+from deploycc.tensors.samples import read_sample
 from deploycc.tensors.source import tensor_source
 
 EXISTING = click.Path(exists=True, path_type=Path)

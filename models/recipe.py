@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from deploycc import builtin
-from deploycc.evaluate.accuracy import score
 from deploycc.evaluate.annotations import Truth
+from deploycc.evaluate.average_precision import score
 from deploycc.runtime.coco import records
 from deploycc.sources.resolve import wrap
 from models import scenes

@@ -1,6 +1,7 @@
 import fcntl
 import gc
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -9,8 +10,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import deploycc
+from bench.gpu.cpp_probe import build_tree
+from deploycc.engine.plugin_library import PLUGINS
+from deploycc.errors import UnavailableError
 from deploycc.plans.compile import compilers
 from deploycc.plans.interpreter import Interpreter
+from tests.support.commands import invoke
+from tests.support.datasets import write_scenes
 from tests.support.models import MADE_HERE, toy_model
 
 settings.register_profile(
@@ -18,6 +24,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # As the command line does.
+
+
+def pytest_configure():
+    """Test processes share out the cores. Otherwise ONNX Runtime's threads in one would spin on another's."""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: count])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all of PyTorch.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,9 +51,11 @@ def data():
     return Path(os.environ["DEPLOYCC_TEST_DATA"])
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def interpreter():
-    with Interpreter() as worker:
+    """The backend gets this one too, since a new one takes seconds to import PyTorch."""
+    with Interpreter() as worker, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("deploycc.runtime.backends.interpreter.Interpreter", lambda: worker)
         yield worker
 
 
@@ -79,6 +98,13 @@ def traced_once(tiny_bundle, monkeypatch):
 
 
 @pytest.fixture
+def run(monkeypatch, tmp_path):
+    """`invoke`, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return invoke
+
+
+@pytest.fixture
 def bundle_copy(tiny_bundle, tmp_path):
     return shutil.copytree(tiny_bundle, tmp_path / "bundle")
 
@@ -92,15 +118,35 @@ def toy_bundle(made_once):
 
 
 @pytest.fixture(scope="session")
-def scenes(tmp_path_factory):
+def scenes(made_once):
     """A folder of generated scenes, and their COCO annotations."""
-    from tests.support.datasets import write_scenes
-
-    return write_scenes(tmp_path_factory.mktemp("scenes"), 30)
+    folder = made_once("scenes", lambda folder: write_scenes(folder, 30))
+    return folder / "images", folder / "annotations.json"
 
 
 @pytest.fixture(scope="session")
-def calibrated(tiny_bundle, scenes, tmp_path_factory):
+def calibrated(tiny_bundle, scenes, made_once):
     """The built-in model calibrated with the defaults, and the report. Tests must not change it."""
-    bundle = shutil.copytree(tiny_bundle, tmp_path_factory.mktemp("calibrated") / "bundle")
-    return bundle, deploycc.calibrate(bundle, scenes[0])
+
+    def make(folder):
+        report = deploycc.calibrate(shutil.copytree(tiny_bundle, folder / "bundle"), scenes[0])
+        (folder / "report").write_bytes(pickle.dumps(report))
+
+    folder = made_once("calibrated", make)
+    return folder / "bundle", pickle.loads((folder / "report").read_bytes())
+
+
+@pytest.fixture(scope="session")
+def build():
+    """The C++ code, built. It stays in build/, so later runs compile only what has changed."""
+    try:
+        return build_tree(optimized=False)
+    except UnavailableError as error:
+        pytest.skip(f"unverified: {error}")
+
+
+@pytest.fixture(scope="session")
+def with_headers(build):
+    if not (build / "lib" / PLUGINS).exists():
+        pytest.skip("unverified: TENSORRT_ROOT names no TensorRT headers, so the plugin libraries are not built")
+    return build

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 from PIL import Image
 
 from deploycc.cli.main import cli
+from tests.support.commands import invoke
 from tests.support.models import scene
 
 ROOT = Path(__file__).parents[1]
@@ -56,8 +56,7 @@ def test_the_commands_that_read_a_bundle_run(users_folder, calibrated):
     chosen = [words for words in COMMANDS if words[0] in ("predict", "eval", "bench") and not elsewhere & {*words}]
     assert len(chosen) >= 3
     for words in chosen:
-        result = CliRunner().invoke(cli, words)
-        assert result.exit_code == 0, (words, result.output)
+        invoke(*words)
 
 
 @pytest.mark.usefixtures("traced_once")

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.plugins.fixtures import build, with_headers  # noqa: F401
-
 
 @pytest.fixture
 def options(tmp_path):

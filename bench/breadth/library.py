@@ -19,8 +19,9 @@ from deploycc.data.detections import Detections
 from deploycc.data.images import find_images, read_frame
 from deploycc.evaluate.match import TOLERANCES, compare
 from deploycc.runtime.coco import records, results_file
-from deploycc.runtime.predictor import load
+from deploycc.skips import Skips
 from deploycc.sources.saved import source_of
+from deploycc.tensors.loading import load
 
 BATCHES = (1, 2, 4, 8)
 COUNTS = (10, 100, 1000)
@@ -102,9 +103,9 @@ class Subject:
             busy[0] += time.perf_counter() - start
             return result
 
-        runner.detect, start = partial(spend, detect), time.perf_counter()  # type: ignore[method-assign]
+        runner.detect, start = partial(spend, detect), time.perf_counter()
         with results_file(folder.with_suffix(".json"), files) as add:
-            for name, (_, found) in zip(files, self.predictor.stream(paths), strict=True):
+            for name, (_, found) in Skips(len(files)).usable(zip(files, self.predictor.stream(paths), strict=True)):
                 spend(add, name, found)
                 memory.append(spend(resident) / 2**20)
         total, tenth = time.perf_counter() - start, max(len(paths) // 10, 1)

@@ -245,21 +245,8 @@ _LAUNCHERS: dict[str, Launcher] = {}  # By the JSON of the plan before it is com
 def load_plans(plans: Sequence[Plan]) -> None:
     """Compile those that are new, which is quicker for many at once, and load them."""
     new = {key: plan for plan in plans if (key := plan.model_dump_json()) not in _LAUNCHERS}
-    compiled = compile_once([*new.values()], require_gpu().sm)
+    compiled = compile_plans([*new.values()], [require_gpu().sm])
     _LAUNCHERS.update(zip(new, map(Launcher, compiled), strict=True))
-
-
-def compile_once(plans: Sequence[Plan], sm: int) -> list[Plan]:
-    """`compile_plans`, with one job for a kernel that several of them share."""
-    kernels = {kernel.model_dump_json(): kernel for plan in plans for kernel in plan.kernels}
-    if not kernels:
-        return [*plans]
-    (pooled,) = compile_plans([plans[0].model_copy(update={"kernels": (*kernels.values(),)})], [sm])
-    compiled = dict(zip(kernels, pooled.kernels, strict=True))
-    return [
-        plan.model_copy(update={"kernels": tuple(compiled[kernel.model_dump_json()] for kernel in plan.kernels)})
-        for plan in plans
-    ]
 
 
 def _launcher(plan: Plan) -> Launcher:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench.gpu.rig import Rig, compile_once, load_plans
+from bench.gpu.rig import Rig, load_plans
 from bench.kernels.timing import clock_of
 from bench.kernels.work import Work
 from deploycc.errors import DeployccError
+from deploycc.plans.compile import compile_plans
 from deploycc.plans.schema import Plan
 from deploycc.plans.tuning import Choices, tuned
 
@@ -50,7 +51,7 @@ def candidates(work: Work, launch: str) -> Iterator[Choice]:
 
 
 def _fit(works: Sequence[Work], choices: Choices) -> bool:
-    plans = compile_once([plan for work in works for plan in _plans(work, choices)], _OLDEST)
+    plans = compile_plans([plan for work in works for plan in _plans(work, choices)], [_OLDEST])
     return all(kernel.images[_OLDEST].shared_bytes <= _ITS_SHARED_BYTES for plan in plans for kernel in plan.kernels)
 
 

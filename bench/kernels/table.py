@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from bench.gpu.rig import compile_once
 from bench.kernels import machine_code
 from bench.kernels.work import Step, Work
 from deploycc.plans.builder import ceil_div as cdiv
+from deploycc.plans.compile import compile_plans
 from deploycc.plans.schema import Plan
 
 SM, MULTIPROCESSORS = 90, 132
@@ -120,7 +120,7 @@ def _op_row(work: Work, plans: Sequence[Plan]) -> dict[str, Any]:
 
 def table(works: Mapping[str, Work]) -> Iterator[tuple[str, dict[str, Any]]]:
     plans = {name: work.plans() for name, work in works.items()}
-    compiled = iter(compile_once([plan for each in plans.values() for plan in each], SM))
+    compiled = iter(compile_plans([plan for each in plans.values() for plan in each], [SM]))
     for name, work in works.items():
         yield name, _op_row(work, [next(compiled) for _ in plans[name]])
 

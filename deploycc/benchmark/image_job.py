@@ -17,7 +17,7 @@ from deploycc.bundle.manifest import Manifest, Precision
 from deploycc.data.detections import Detections
 from deploycc.data.images import Frame
 from deploycc.data.inputs import Arrays, model_inputs
-from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
+from deploycc.evaluate.match import TOLERANCES, compare_with_source
 from deploycc.models import input_names
 from deploycc.runtime.predictor import Predictor
 from deploycc.sources.base import Source
@@ -93,9 +93,7 @@ class ImageJob(Job):
         settings, tolerance = self.manifest.postprocess, TOLERANCES[precision]
         matched = unmatched = 0
         for pixels, wanted, got in zip(self.inputs, expected, actual, strict=True):
-            one = compare(wanted, got, settings, tolerance)
-            if one.unmatched and not tolerance.unmatched_share:
-                leave_out_unstable(one, wanted, got, source.near_misses(pixels, tolerance.score), settings, tolerance)
+            one = compare_with_source(wanted, got, source.near_misses(pixels, tolerance.score), settings, tolerance)
             matched, unmatched = matched + one.matched, unmatched + one.unmatched
         return Check(
             verdict="mismatch" if not tolerance.allows(matched, unmatched) else "match" if matched else "inconclusive",
@@ -125,7 +123,7 @@ class ImageJob(Job):
             (found,) = runners[id(pixels)].detect(frames[id(pixels)])
             return wall_clock(lambda: found.masks)
 
-        return before, after | ({"full-size masks": full_size} if "masks" in self.title else {})
+        return before, after | ({"full-size masks": full_size} if runner.form.has_masks else {})
 
 
 def _having_run(runner: Any, frames: Sequence[Frame]) -> Any:

@@ -11,7 +11,6 @@ from deploycc.benchmark.timing import EventClock
 from deploycc.bundle.manifest import Precision
 from deploycc.data.inputs import Arrays
 
-MAX_INPUTS = 8
 Work = Callable[[], object]
 Steps = dict[str, Callable[[Any], float]]  # Each gives its own milliseconds on one input.
 

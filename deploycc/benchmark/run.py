@@ -1,6 +1,7 @@
 """Check each row, time the rows in turn, and then measure their throughput, stages and memory."""
 
 import gc
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from deploycc import builtin, machine, progress
 from deploycc.benchmark import BASELINES
 from deploycc.benchmark.image_job import ImageJob
-from deploycc.benchmark.job import MAX_INPUTS, Job
+from deploycc.benchmark.job import Job
 from deploycc.benchmark.profile import profile
 from deploycc.benchmark.report import Check, Latency, Report, Row, Skipped
 from deploycc.benchmark.rows import Contender, Entry, baseline_entry, our_entries
@@ -22,9 +23,12 @@ from deploycc.bundle.store import AnyBundle, TensorBundle
 from deploycc.data.images import find_images, read_frame
 from deploycc.errors import DeployccError, InputError, UnavailableError, first_line
 from deploycc.files import StrPath
+from deploycc.skips import Skips
+from deploycc.tensors.samples import find_samples, read_sample
 
 Name = tuple[str, str]  # Backend and precision.
 Measure = Callable[[Any], float]
+_MAX_INPUTS = 8
 _NO_FP16 = Skipped(
     backend="channels-last",
     precision="fp16",
@@ -134,12 +138,18 @@ def _details(field: _Field, batches: Sequence[int], seconds: float) -> dict[Name
     return details
 
 
-def job_for(bundle: AnyBundle, given: StrPath | None) -> Job:
-    """On the first few images or samples. Without any, on built-in pictures or seeded tensors."""
+def job_for(bundle: AnyBundle, given: StrPath | None) -> tuple[Job, Skips]:
+    """On the first few images or samples that can be read. Without any, on built-in pictures or seeded tensors."""
+
+    def first(files: Mapping[str, Any], read: Callable[[Any, Any], Any]) -> tuple[list[Any], Skips]:
+        readable = (skips := Skips(len(files))).readable(files, lambda file: read(file, bundle.manifest))
+        return [item for _, item in itertools.islice(readable, _MAX_INPUTS)], skips
+
     if isinstance(bundle, TensorBundle):
-        return TensorJob(bundle.manifest, given)
-    files = [*find_images(given or builtin.IMAGES).values()][:MAX_INPUTS]
-    return ImageJob(bundle.manifest, [read_frame(file, bundle.manifest).pixels for file in files])
+        samples, skips = first(find_samples(given) if given else {}, read_sample)
+        return TensorJob(bundle.manifest, samples), skips
+    frames, skips = first(find_images(given or builtin.IMAGES), read_frame)
+    return ImageJob(bundle.manifest, [frame.pixels for frame in frames]), skips
 
 
 def bench(
@@ -158,7 +168,7 @@ def bench(
 
     `batches` are by default 1, 2, 4 and 8, within the bundle's limit. `quick` times only the whole job.
     """
-    job = job_for(bundle, images)
+    job, skips = job_for(bundle, images)
     limit = job.max_batch
     wanted = BASELINES if baselines is None else baselines
     if unknown := set(wanted) - set(BASELINES):
@@ -210,7 +220,7 @@ def bench(
         )
         for name, device in devices.items()
     )
-    return Report(
+    report = Report(
         model=bundle.manifest.origin.model,
         job=job.title,
         hardware=machine.hardware() | {"torch_threads": torch.get_num_threads()},
@@ -220,3 +230,4 @@ def bench(
         rows=tuple(rows),
         skipped=tuple(field.skipped),
     )
+    return skips.finish(report)

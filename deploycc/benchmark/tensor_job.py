@@ -1,5 +1,6 @@
 """The job of a bundle with raw tensors: from arrays on the host to arrays on the host."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,26 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from deploycc.benchmark.job import MAX_INPUTS, Calls, Job, Steps, Work, beyond_engine, replay
+from deploycc.benchmark.job import Calls, Job, Steps, Work, beyond_engine, replay
 from deploycc.benchmark.report import Check
 from deploycc.bundle.manifest import Precision, TensorManifest
-from deploycc.files import StrPath
-from deploycc.tensors.compare import TOLERANCES, compare
+from deploycc.data.inputs import Arrays
+from deploycc.tensors.compare import TOLERANCES, compare, verdict
 from deploycc.tensors.module import ModuleSource
 from deploycc.tensors.runner import Runner
-from deploycc.tensors.samples import Arrays, find_samples, read_sample, usual_sample
+from deploycc.tensors.samples import usual_sample
 from deploycc.tensors.source import TensorSource
 
 
 class TensorJob(Job):
     title = "Tensors to tensors, one sample a call"
 
-    def __init__(self, manifest: TensorManifest, samples: StrPath | None) -> None:
-        self.manifest, self.made_up = manifest, samples is None
-        if samples is None:
-            self.inputs = [usual_sample(manifest.inputs, manifest.photos)]
-        else:
-            self.inputs = [read_sample(each, manifest) for each in [*find_samples(samples).values()][:MAX_INPUTS]]
+    def __init__(self, manifest: TensorManifest, samples: Sequence[Arrays]) -> None:
+        self.manifest, self.made_up = manifest, not samples
+        self.inputs = samples or [usual_sample(manifest.inputs, manifest.photos)]
         self.varying = {
             name: [at for at, axis in enumerate(spec.axes) if axis.varies] for name, spec in manifest.inputs.items()
         }
@@ -64,13 +62,13 @@ class TensorJob(Job):
         return Calls(loaded.run, loaded.run, engine)
 
     def check(self, source: Any, expected: Sequence[Arrays], actual: Sequence[Arrays], precision: Precision) -> Check:
-        outputs = compare((f"sample {at}", *pair) for at, pair in enumerate(zip(expected, actual, strict=True), 1))
-        wrong = [name for name, each in outputs.items() if not each.within(TOLERANCES[precision])]
+        tolerance, runs = TOLERANCES[precision], zip(map(str, itertools.count()), expected, actual, strict=False)
+        outputs = compare(runs, self.manifest.padded if tolerance.unpaired else None)
+        wrong = [name for name, each in outputs.items() if not each.within(tolerance)]
         worst = max(wrong or outputs, key=lambda name: outputs[name].error)
         error = outputs[worst].fault or f"the error is {outputs[worst].error:.1e}"
-        informative = any(each.informative for each in outputs.values())
         return Check(
-            verdict="mismatch" if wrong else "match" if informative else "inconclusive",
+            verdict=verdict(outputs, tolerance),
             tolerance=precision,
             detail=f"in the worst output, {worst}, {error}",
         )

@@ -1,6 +1,7 @@
 """Calibrate a bundle: measure, choose each layer's precision, check the accuracy, and store the result."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
@@ -19,9 +20,10 @@ from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.report import Report
 from deploycc.calibrator.tensor_guard import TensorJudge
 from deploycc.data.images import find_images, read_frame
-from deploycc.errors import InputError, SkippedImagesError
+from deploycc.errors import InputError
 from deploycc.evaluate.accuracy import Truths, read_truths
 from deploycc.files import StrPath
+from deploycc.skips import Skips
 from deploycc.surgery.graph import to_graph, to_model
 from deploycc.surgery.passes import lower_for_cpu
 from deploycc.tensors.samples import Sample, Samples, find_samples, read_sample
@@ -41,7 +43,6 @@ def calibrate(
     max_drop: float | None = None,
     precision: Literal["int8", "fp16"] = "int8",
     guard: bool = True,
-    skip_unusable: bool = True,
 ) -> Report:
     """Store ranges in the bundle, so that it builds and runs in INT8, and in FP16 without overflow.
 
@@ -50,8 +51,7 @@ def calibrate(
     A tensor bundle takes any samples, and the error of its outputs may reach `max_drop` percent.
     With `precision="fp16"`, INT8 is left out.
 
-    Files that cannot be used are skipped, and `SkippedImagesError` names them once the result is stored. Without
-    `skip_unusable` they stop the job at its start.
+    Files that cannot be used are skipped, and `SkippedImagesError` names them once the result is stored.
     """
     if method not in (None, *METHODS) or precision not in ("int8", "fp16") or not (max_drop or 0) >= 0:
         raise InputError(
@@ -67,9 +67,10 @@ def calibrate(
         recipe = recipe.model_copy(update={"method": method or recipe.method})
         if max_drop is None:
             max_drop = recipe.max_drop_annotated if annotations else recipe.max_drop_unannotated
-        usable, problems = _usable(opened, files)
-        if problems and not (len(usable) > guard and skip_unusable):  # The guard holds one out.
-            raise InputError("\n".join(dict.fromkeys(map(str, problems))))
+        readable = (skips := Skips(len(files))).readable(files, partial(_read, opened))
+        usable = {name: files[name] for name, _ in progress.track(readable, "Reading the samples", len(files))}
+        if len(usable) <= guard:  # The guard holds one out.
+            skips.refuse()
         paths, held_out, truths = _split(opened, usable, annotations if guard else None, guard)
         judge: Judge | TensorJudge | None = None
         if guard:
@@ -89,9 +90,7 @@ def calibrate(
             layers=placed,
         )
         _store(opened, folder, model, calibration, report)
-    if problems:
-        raise SkippedImagesError(problems, len(files), report)
-    return report
+    return skips.finish(report)
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
@@ -100,16 +99,8 @@ def _spread(items: Sequence[T], count: int) -> list[T]:
     return [items[(2 * at + 1) * len(items) // (2 * count)] for at in range(count)]
 
 
-def _usable(bundle: AnyBundle, files: Mapping[str, Sample]) -> tuple[dict[str, Sample], list[InputError]]:
-    """The samples that can be read, and what is wrong with the others."""
-    usable, problems = {}, []
-    for name, sample in progress.track(files.items(), "Reading the samples", len(files)):
-        try:
-            read_frame(sample, bundle.manifest) if isinstance(bundle, Bundle) else read_sample(sample, bundle.manifest)
-            usable[name] = sample
-        except InputError as error:
-            problems.append(error)
-    return usable, problems
+def _read(bundle: AnyBundle, sample: Sample) -> object:
+    return read_frame(sample, bundle.manifest) if isinstance(bundle, Bundle) else read_sample(sample, bundle.manifest)
 
 
 def _split(

@@ -10,10 +10,11 @@ from deploycc.bundle.calibration import Calibration
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.store import TensorBundle
 from deploycc.calibrator.guard import Ap
+from deploycc.data.inputs import Arrays
 from deploycc.runtime.backends.onnxruntime import open_session
 from deploycc.surgery.padding import trim
 from deploycc.tensors.compare import compare
-from deploycc.tensors.samples import Arrays, Sample, read_sample
+from deploycc.tensors.samples import Sample, read_sample
 
 _RUNS, _SPLITS, _RANKING_SAMPLES = 8, 4, 2
 

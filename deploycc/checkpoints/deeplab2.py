@@ -12,13 +12,11 @@ from numpy.typing import NDArray
 from deploycc import progress
 from deploycc.checkpoints import deeplab2_config
 from deploycc.checkpoints.deeplab2_config import COCO_CLASSES, COCO_THINGS
-from deploycc.checkpoints.deeplab2_files import is_checkpoint, read_variables, weights_file
+from deploycc.checkpoints.deeplab2_files import read_variables
 from deploycc.checkpoints.read import State, load_state
 from deploycc.checkpoints.settings import read_settings, validated
 from deploycc.errors import InputError
 from deploycc.models.max_deeplab import MaxDeepLab, MaxDeepLabSettings
-
-__all__ = ["build", "from_variables", "is_checkpoint", "weights_file"]
 
 Variables = Mapping[str, NDArray[Any]]
 

@@ -48,9 +48,9 @@ def read_norm(owner: Section, default: Any = None) -> tuple[Normalization, float
         return norm.get("num_groups") if grouped else "batch", norm.get("eps", default=_EPS)
 
 
-def read_plain_norm(owner: Section) -> Normalization:
+def read_plain_norm(owner: Section, default: Any = None) -> Normalization:
     """For parts other than the backbone, where eps cannot be changed."""
-    kind, eps = read_norm(owner)
+    kind, eps = read_norm(owner, default)
     if eps != _EPS:
         raise InputError(f"The config's {owner.name}.norm_cfg.eps is {eps}, which is not supported. It must be {_EPS}.")
     return kind
@@ -113,10 +113,9 @@ def read_backbone(model: Section, state: State, levels: Levels) -> tuple[Trunk, 
 
 def read_groups(owner: Section) -> int:
     owner.require("conv_cfg", None)
-    with owner.section("norm_cfg", {"num_groups": 32}) as norm:
-        norm.require("type", "GN")
-        norm.require("eps", 1e-5)
-        return norm.get("num_groups")
+    if not isinstance(groups := read_plain_norm(owner, {"type": "GN", "num_groups": 32}), int):
+        raise InputError(f"The config's {owner.name}.norm_cfg.type is not supported. It must be 'GN'.")
+    return groups
 
 
 def read_towers(head: Section, state: State) -> Towers:

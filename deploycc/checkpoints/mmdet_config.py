@@ -40,11 +40,8 @@ def _essentials(config: Config) -> Config:
     return {"model": model, **({"test": test} if test else {})}
 
 
-def find_config(checkpoint: Checkpoint, path: Path | None, published: Config | str) -> Config:
-    """--config if it has a whole model; or else what it changes in the checkpoint's own, or in the `published` one.
-
-    Where no published model is the likely one, `published` names the settings to ask for.
-    """
+def find_config(checkpoint: Checkpoint, path: Path | None, published: Config | None = None) -> Config:
+    """--config if it has a whole model; or else what it changes in the checkpoint's own, or in the `published` one."""
     given = _essentials(read_config(path) if path and path.suffix == ".py" else read_settings(path))
     if path and not any(given.values()):
         raise InputError(f"The config {path} has no model, test_cfg or test_pipeline. Give an MMDetection config.")
@@ -53,10 +50,10 @@ def find_config(checkpoint: Checkpoint, path: Path | None, published: Config | s
     text = checkpoint.meta.get("cfg", checkpoint.meta.get("config"))
     if isinstance(text, str) and text.strip():
         return merged(_essentials(parse_config(text, f"inside {checkpoint.path}")), given)
-    if isinstance(published, str):
+    if published is None:
         raise InputError(
-            f"{checkpoint.path} holds no config, and weights do not show {published}. "
-            "Give the model's MMDetection config with --config."
+            f"{checkpoint.path} holds no config, and weights do not show the backbone's style, the normalisation, "
+            "the anchors or the kind of RoI pooling. Give the model's MMDetection config with --config."
         )
     config = merged(published, given)
     progress.note(

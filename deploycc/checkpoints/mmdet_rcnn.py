@@ -34,7 +34,6 @@ _NAMES = {
     "fc_cls": "scores",
     "conv_logits": "logits",
 }
-_OPEN = "the backbone's style, the normalisation, the anchors or the kind of RoI pooling"
 _ALWAYS = 2**24  # mmcv keeps classes apart by shifting boxes, however many there are.
 
 
@@ -48,7 +47,7 @@ def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
             f"{checkpoint.path} has no roi_head, so it is an RPN alone or is from MMDetection 1, and neither is "
             "supported. MMDetection's tools/model_converters/upgrade_model_version.py upgrades the latter."
         )
-    config, state = find_config(checkpoint, config_path, _OPEN), mmdet.renamed(checkpoint, "P2-P6", _NAMES)
+    config, state = find_config(checkpoint, config_path), mmdet.renamed(checkpoint, "P2-P6", _NAMES)
     c4 = any(name.startswith("roi_head.shared_head") for name in checkpoint.state)
     levels: Levels = "C4" if c4 else "P2-P6" if any(name.startswith("neck.") for name in checkpoint.state) else "DC5"
     with weights.reading(checkpoint, "an MMDetection R-CNN"):

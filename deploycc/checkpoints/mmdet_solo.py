@@ -123,13 +123,11 @@ def build(checkpoint: Checkpoint, config_path: Path | None) -> nn.Module:
 
         sizes = {}
         if variant == "v2":
-            sizes["kernel_size"], sizes["feature_width"] = state["head.mask_feature_head.conv_pred.conv.weight"].shape[
-                :2
-            ]
+            last = state["head.mask_feature_head.conv_pred.conv.weight"]
+            sizes["kernel_size"], sizes["feature_width"] = last.shape[:2]
         elif variant == "solo":
-            state["head.kernels"] = torch.cat(mmdet.take_levels(state, "head.conv_mask_list.{}.weight")).flatten(1)[
-                None
-            ]
+            kernels = torch.cat(mmdet.take_levels(state, "head.conv_mask_list.{}.weight"))
+            state["head.kernels"] = kernels.flatten(1)[None]
             state["head.biases"] = torch.cat(mmdet.take_levels(state, "head.conv_mask_list.{}.bias"))
         settings = SoloSettings(
             variant=variant,

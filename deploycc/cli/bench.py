@@ -9,6 +9,7 @@ import click
 
 from deploycc.benchmark import BASELINES
 from deploycc.cli import options
+from deploycc.cli.reports import Reports, save_report
 from deploycc.errors import DeployccError
 
 
@@ -54,11 +55,12 @@ def bench(
     from deploycc.benchmark.table import show
     from deploycc.files import replacing
 
-    report = bench(opened, options.open_source(bundle, source, weights), **choices)
-    show(report)
-    options.save_report(report, json_file)
-    if html:
-        with replacing(html) as file:
-            file.write(page(report).encode(errors="replace"))
-    if failed := [f"{row.backend} {row.precision or ''}".strip() for row in report.skipped if row.failed]:
-        raise DeployccError(f"These rows do not match the source model: {', '.join(failed)}.")
+    with Reports() as reports:
+        report = reports.of(lambda: bench(opened, options.open_source(bundle, source, weights), **choices))
+        show(report)
+        save_report(report, json_file)
+        if html:
+            with replacing(html) as file:
+                file.write(page(report).encode(errors="replace"))
+        if failed := [f"{row.backend} {row.precision or ''}".strip() for row in report.skipped if row.failed]:
+            raise DeployccError(f"These rows do not match the source model: {', '.join(failed)}.")

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from deploycc.cli import options
-from deploycc.errors import SkippedImagesError, printable
+from deploycc.cli.reports import Reports
+from deploycc.errors import printable
 
 
 @click.command(short_help="Measure ranges for INT8 and safe FP16, and what each costs.")
@@ -21,10 +22,6 @@ def calibrate(bundle: Path, images: Path, **settings: Any) -> None:
     from deploycc.bundle.calibration import REPORT
     from deploycc.calibrator.job import calibrate
 
-    wrote = f"Wrote {bundle / REPORT}"
-    try:
-        report = calibrate(bundle, images, **settings)
-    except SkippedImagesError as error:
-        click.echo(printable(f"{error.report}\n{wrote}"))
-        raise
-    click.echo(printable(f"{report}\n{wrote}"))
+    with Reports() as reports:
+        reports.show(lambda: calibrate(bundle, images, **settings))
+        click.echo(printable(f"Wrote {bundle / REPORT}"))

@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from deploycc.cli import options
-from deploycc.errors import SkippedImagesError, printable
+from deploycc.cli.reports import Reports, save_report
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import Precision
-
-
-def _shown(measure: Callable[[], Any], json_file: Path | None) -> Any:
-    """Print and save the report, even if it leaves out images that could not be used."""
-    report = None
-    try:
-        report = measure()
-    except SkippedImagesError as error:
-        report = error.report
-        raise
-    finally:
-        if report:
-            click.echo(printable(report))
-            options.save_report(report, json_file)
-    return report
 
 
 @click.command(short_help="Check that a bundle gives the source model's results.")
@@ -49,8 +33,11 @@ def verify(
     model = options.open_source(bundle, source, weights)
     from deploycc.evaluate.verify import verify
 
-    report = _shown(lambda: verify(bundle, images, backend=backend, precision=precision, source=model), json_file)
-    click.get_current_context().exit(0 if report.matches else 1)
+    with Reports() as reports:
+        report = reports.show(lambda: verify(bundle, images, backend=backend, precision=precision, source=model))
+        save_report(report, json_file)
+        if not report.matches:
+            click.get_current_context().exit(1)
 
 
 @click.command("eval", short_help="Measure COCO AP or PQ against annotations.")
@@ -73,4 +60,5 @@ def eval_(
     from deploycc.evaluate.accuracy import evaluate_coco
 
     model = options.torch_source(bundle, run["backend"], source, weights)
-    _shown(lambda: evaluate_coco(bundle, images, annotations, source=model, **run), json_file)
+    with Reports() as reports:
+        save_report(reports.show(lambda: evaluate_coco(bundle, images, annotations, source=model, **run)), json_file)

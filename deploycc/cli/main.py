@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from deploycc import __version__
-from deploycc.cli import bench, calibrate, check, embed, info, make, predict, run
+from deploycc.cli import bench, calibrate, check, compile, embed, info, make, predict, run
 from deploycc.errors import DeployccError
 
 
@@ -42,8 +42,8 @@ def cli() -> None:
 
 
 for command in (
-    make.demo,
-    make.compile_,
+    compile.demo,
+    compile.compile_,
     make.export,
     calibrate.calibrate,
     make.build_engine,

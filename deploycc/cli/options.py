@@ -1,18 +1,13 @@
 """Options that several commands take."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from deploycc.calibrator import METHODS
 from deploycc.runtime.backends import BACKENDS
-
-if TYPE_CHECKING:
-    from deploycc.record import Record
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -136,11 +131,3 @@ def open_source(bundle: Path, source: str | None, weights: Path | None) -> Any:
 def torch_source(bundle: Path, backend: str | None, source: str | None, weights: Path | None) -> Any:
     """That model, for the one backend that runs it."""
     return open_source(bundle, source, weights) if backend == "torch" else None
-
-
-def save_report(report: Record, path: Path | None) -> None:
-    from deploycc.files import replacing
-
-    if path:
-        with replacing(path) as file:
-            file.write(report.model_dump_json(indent=2).encode() + b"\n")

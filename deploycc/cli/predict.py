@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from deploycc.cli import options
-from deploycc.errors import InputError, SkippedImagesError, printable
+from deploycc.errors import InputError, printable
 
 if TYPE_CHECKING:
     from deploycc.bundle.manifest import Precision
@@ -53,11 +53,13 @@ def predict(
     weights: Path | None,
 ) -> None:
     """Find objects in images."""
+    from deploycc.bundle.store import Bundle
     from deploycc.data.images import find_images
-    from deploycc.runtime.predictor import load
+    from deploycc.runtime.predictor import load_detector
 
     files, model = find_images(images), options.torch_source(bundle, backend, source, weights)
-    predict_files(load(bundle, backend, precision, source=model), files, json_file, overlay, show_score, panoptic)
+    predictor = load_detector(Bundle.open(bundle), backend, precision, source=model)
+    predict_files(predictor, files, json_file, overlay, show_score, panoptic)
 
 
 def predict_files(
@@ -75,6 +77,7 @@ def predict_files(
     from deploycc.runtime.coco import results_file
     from deploycc.runtime.overlay import draw_overlay
     from deploycc.runtime.panoptic import panoptic_file
+    from deploycc.skips import Skips
 
     things = predictor.bundle.manifest.postprocess.things
     if things is None and panoptic:
@@ -86,16 +89,12 @@ def predict_files(
             raise InputError(f"JSON would replace {target}, which is named as an input is. Choose another name.")
     say = partial(click.echo, err=bool(json_file and is_stream(json_file)))  # A pipe gets the JSON alone.
     say(f"Predicting with {predictor}")
-    problems: list[InputError] = []
+    skips = Skips(len(files))
     with ExitStack() as stack:
         writers = [stack.enter_context(results_file(json_file, files))] if json_file else []
         if panoptic and things is not None:
             writers.append(stack.enter_context(panoptic_file(panoptic, files, predictor.classes, things)))
-        for name, (frame, found) in zip(files, predictor.stream([*files.values()]), strict=True):
-            if isinstance(found, InputError):
-                problems.append(found)
-                continue
-            assert frame
+        for name, (frame, found) in skips.usable(zip(files, predictor.stream([*files.values()]), strict=True)):
             shown = Counter(predictor.classes[label] for label in found.labels[found.scores >= show_score])
             summary = ", ".join(f"{count} {label}" for label, count in shown.most_common()) or "none"
             say(printable(f"{name}: {len(found)} detections; from {show_score} up: {summary}", keep=""))
@@ -104,9 +103,6 @@ def predict_files(
             if overlay:
                 with replacing(overlay / f"{contained(name)}{OVERLAY_SUFFIX}") as file:
                     draw_overlay(frame.pixels, found, predictor.classes, show_score).save(file, "PNG", compress_level=1)
-        if len(problems) == len(files):  # Nothing to report, so earlier results stay as they are.
-            raise InputError("\n".join(map(str, problems)))
     for written in filter(None, (json_file, panoptic, overlay)):
         say(printable(f"Wrote {written}"))
-    if problems:
-        raise SkippedImagesError(problems, len(files))
+    skips.finish(None)

@@ -37,8 +37,9 @@ def run(
 
     if output and (output.suffix != ".npz" or (output.exists() and output.samefile(sample))):
         raise InputError(f"The outputs need an .npz file of their own, and {output} is not that. Choose another.")
-    inputs = read_sample(sample, TensorBundle.open(bundle).manifest)
-    runner = load_tensors(bundle, backend, precision, source=options.torch_source(bundle, backend, source, weights))
+    opened = TensorBundle.open(bundle)
+    inputs = read_sample(sample, opened.manifest)
+    runner = load_tensors(opened, backend, precision, source=options.torch_source(bundle, backend, source, weights))
     outputs = runner.run(inputs)
     click.echo(f"Ran {runner}.")
     for name, values in outputs.items():

@@ -176,19 +176,20 @@ def compare(expected: Detections, actual: Detections, settings: Postprocess, tol
     return comparison
 
 
-def leave_out_unstable(
-    comparison: Comparison,
+def compare_with_source(
     expected: Detections,
     actual: Detections,
     near_misses: Iterable[Detections],
     settings: Postprocess,
     tolerance: Tolerance,
-) -> None:
-    """Some thresholds apply to values that results do not show, such as a mask's probabilities.
+) -> Comparison:
+    """As `compare`, but some thresholds apply to values that results do not show, such as a mask's probabilities.
 
     `near_misses` are the source's results with those moved by the tolerance. What that changes is on a threshold.
+    They are costly, and are drawn only after a difference where the tolerance allows none.
     """
-    for moved in near_misses:
+    comparison = compare(expected, actual, settings, tolerance)
+    for moved in near_misses if comparison.unmatched and not tolerance.unmatched_share else ():
         stable = {i for i, _ in compare(expected, moved, settings, tolerance).pairs}
         explained = compare(moved, actual, settings, tolerance)
         possible = {j for at, (_, j) in enumerate(explained.pairs) if at not in explained.wrong_masks}
@@ -199,3 +200,4 @@ def leave_out_unstable(
         comparison.left_out += len(comparison.missing) - len(missing) + len(comparison.extra) - len(extra)
         comparison.missing, comparison.extra = missing, extra
         comparison.leave_out([at for at in comparison.wrong_masks if comparison.pairs[at][1] in possible])
+    return comparison

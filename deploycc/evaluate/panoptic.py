@@ -11,12 +11,10 @@ from pydantic import BaseModel, Field
 
 from deploycc.data.images import open_picture
 from deploycc.errors import InputError, first_line
-from deploycc.evaluate.annotations import CocoCategory, CocoImage, Id, pair_categories, pair_images, read_coco
-from deploycc.evaluate.panoptic_quality import PanopticQuality, Segmentation
+from deploycc.evaluate.coco_file import CocoCategory, CocoImage, Id, pair_categories, pair_images, read_coco
+from deploycc.evaluate.panoptic_quality import Segmentation
 from deploycc.files import StrPath
 from deploycc.runtime.panoptic import ids_of, png_folder
-
-__all__ = ["PanopticQuality", "PanopticTruth", "Segmentation", "read_panoptic"]
 
 
 class _Segment(BaseModel):

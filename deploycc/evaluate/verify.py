@@ -7,12 +7,13 @@ from deploycc import progress
 from deploycc.bundle.manifest import Form, Precision
 from deploycc.bundle.store import TensorBundle, open_bundle
 from deploycc.data.images import find_images, read_frame
-from deploycc.errors import InputError, SkippedImagesError
-from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare, leave_out_unstable
+from deploycc.errors import InputError
+from deploycc.evaluate.match import TOLERANCES, Comparison, Tolerance, compare_with_source
 from deploycc.evaluate.stages import first_divergence
 from deploycc.files import StrPath
 from deploycc.record import Record
-from deploycc.runtime.predictor import Predictor, load
+from deploycc.runtime.predictor import Predictor, load_detector
+from deploycc.skips import Skips
 from deploycc.sources.base import Source
 from deploycc.sources.resolve import Model
 from deploycc.sources.saved import source_of
@@ -97,29 +98,23 @@ def verify(
     if isinstance(opened, TensorBundle):
         samples, original = None if images is None else find_samples(images), tensor_source(opened, source)
         return verify_runner(
-            load_tensors(bundle, backend, precision, plugins=plugins, source=original), original, samples
+            load_tensors(opened, backend, precision, plugins=plugins, source=original), original, samples
         )
     if images is None:
         raise InputError("Verifying a detector needs photos with objects in them. Give --images.")
     files, model = find_images(images), source_of(opened, cast(Model | Source | None, source))
-    return verify_predictor(load(bundle, backend, precision, plugins=plugins, source=model), model, files)
+    return verify_predictor(load_detector(opened, backend, precision, plugins=plugins, source=model), model, files)
 
 
 def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path]) -> Report:
     manifest, tolerance = predictor.bundle.manifest, TOLERANCES[predictor.precision]
     results: dict[str, Comparison] = {}
-    reports, problems = [], []
+    reports, skips = [], Skips(len(files))
     stream = progress.track(predictor.stream([*files.values()]), f"Verifying {predictor}", len(files))
-    for name, (frame, actual) in zip(files, stream, strict=True):
-        if isinstance(actual, InputError):
-            problems.append(actual)
-            continue
-        assert frame
+    for name, (frame, actual) in skips.usable(zip(files, stream, strict=True)):
         expected = source.detect(frame.pixels)
-        results[name] = one = compare(expected, actual, manifest.postprocess, tolerance)
-        if one.unmatched and not tolerance.unmatched_share:
-            near_misses = source.near_misses(frame.pixels, tolerance.score)
-            leave_out_unstable(one, expected, actual, near_misses, manifest.postprocess, tolerance)
+        near_misses = source.near_misses(frame.pixels, tolerance.score)
+        results[name] = one = compare_with_source(expected, actual, near_misses, manifest.postprocess, tolerance)
         counts = {"matched": one.matched, "unmatched": one.unmatched, "left_out": one.left_out}
         reports.append(ImageReport(file_name=name, expected=len(expected), **counts))
 
@@ -147,6 +142,4 @@ def verify_predictor(predictor: Predictor, source: Source, files: dict[str, Path
         divergence=divergence,
         images=tuple(reports),
     )
-    if problems:
-        raise SkippedImagesError(problems, len(files), report)
-    return report
+    return skips.finish(report)

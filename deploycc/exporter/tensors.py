@@ -12,11 +12,12 @@ import torch
 from deploycc import progress
 from deploycc.bundle.manifest import MODEL, SURGERY, Origin, TensorManifest
 from deploycc.bundle.signature import DType, Input, Output
-from deploycc.bundle.store import describe_file, write_manifest
+from deploycc.bundle.store import TensorBundle, describe_file, write_manifest
 from deploycc.calibrator.job import calibrate
 from deploycc.calibrator.probe import Probe
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.statistics import gather_statistics
+from deploycc.data.inputs import Arrays
 from deploycc.errors import DeployccError, InputError
 from deploycc.exporter.to_onnx import trace
 from deploycc.files import StrPath, sha256
@@ -32,7 +33,7 @@ from deploycc.tensors import onnx_file
 from deploycc.tensors.module import Flat, ModuleSource
 from deploycc.tensors.options import Inputs, Normalize, examples_in, parse_input, parse_photos
 from deploycc.tensors.runner import load_tensors
-from deploycc.tensors.samples import Arrays, usual_sample
+from deploycc.tensors.samples import usual_sample
 from deploycc.tensors.source import ONNX_FILE, OnnxSource, TensorSource, is_onnx
 from deploycc.tensors.verify import TensorReport, verify_runner
 
@@ -97,7 +98,7 @@ def write_tensor_bundle(
     source = source or OnnxSource(folder / ONNX_FILE)
     if lacks_a_body(graph):  # Export has said so.
         return Exported(source, None)
-    report = verify_runner(load_tensors(folder, "onnxruntime", "fp32"), source, None, examples)
+    report = verify_runner(load_tensors(TensorBundle(folder, manifest), "onnxruntime", "fp32"), source, None, examples)
     if report.verdict == "mismatch":
         raise DeployccError(
             f"{report}\nSo no bundle was written. If only some shapes differ, the model branches on a size, which "

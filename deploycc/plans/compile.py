@@ -31,13 +31,20 @@ def compile_plans(plans: Sequence[Plan], architectures: Sequence[int], what: str
                 f"Choose from {', '.join(map(str, sorted(KNOWN_ARCHITECTURES)))}."
             )
     kernels = [kernel for plan in plans for kernel in plan.kernels]
-    jobs = [(kernel, sm) for kernel in kernels for sm in architectures if sm not in kernel.images]
-    images = iter(_compile(jobs, f"Compiling {what} for sm {', '.join(map(str, architectures))}") if jobs else ())
+    # Plans often share a kernel, and two compilers that start on it together would both do the work.
+    jobs = {(_identity(k), sm): (k, sm) for k in kernels for sm in architectures if sm not in k.images}
+    title = f"Compiling {what} for sm {', '.join(map(str, architectures))}"
+    compiled = dict(zip(jobs, _compile([*jobs.values()], title), strict=True)) if jobs else {}
 
     def with_images(kernel: Kernel) -> Kernel:
-        return kernel.model_copy(update={"images": {sm: kernel.images.get(sm) or next(images) for sm in architectures}})
+        images = {sm: kernel.images.get(sm) or compiled[_identity(kernel), sm] for sm in architectures}
+        return kernel.model_copy(update={"images": images})
 
     return [plan.model_copy(update={"kernels": tuple(map(with_images, plan.kernels))}) for plan in plans]
+
+
+def _identity(kernel: Kernel) -> str:
+    return repr((kernel.source, kernel.signature, kernel.constants, kernel.warps))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,9 +18,9 @@ from deploycc.bundle.store import Bundle
 from deploycc.data.detections import Detections
 from deploycc.data.images import Frame, ImageLike, read_frame
 from deploycc.errors import InputError
-from deploycc.files import StrPath
 from deploycc.runtime.backends import open_fastest
 from deploycc.runtime.backends.base import Backend
+from deploycc.skips import attempt
 
 if TYPE_CHECKING:
     from deploycc.sources.base import Source
@@ -42,13 +43,13 @@ class Predictor:
         if isinstance(images, str | os.PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
             raise InputError("predict takes a list of images. For one, call `predict([image])[0]`.")
         results = []
-        for _, result in self.stream(images):
+        for result in self.stream(images):
             if isinstance(result, InputError):
                 raise result
-            results.append(result)
+            results.append(result[1])
         return results
 
-    def stream(self, images: Iterable[ImageLike]) -> Iterator[tuple[Frame | None, Detections | InputError]]:
+    def stream(self, images: Iterable[ImageLike]) -> Iterator[tuple[Frame, Detections] | InputError]:
         """Each image and its result in order, or why it could not be read. Only a few are held at once."""
         frames = self._frames(images)
         while chunk := list(itertools.islice(frames, self.runner.batch_size)):
@@ -59,17 +60,11 @@ class Predictor:
                     batches[frame.canvas].append(frame)
             results = {canvas: iter(self.runner.detect(batch)) for canvas, batch in batches.items()}
             for frame in chunk:
-                yield (frame, next(results[frame.canvas])) if isinstance(frame, Frame) else (None, frame)
+                yield (frame, next(results[frame.canvas])) if isinstance(frame, Frame) else frame
 
     def _frames(self, images: Iterable[ImageLike]) -> Iterator[Frame | InputError]:
         """Files are decoded by threads while the model runs."""
-
-        def read(image: ImageLike) -> Frame | InputError:
-            try:
-                return read_frame(image, self.bundle.manifest)
-            except InputError as error:
-                return error
-
+        read = partial(attempt, partial(read_frame, manifest=self.bundle.manifest))
         if isinstance(images, list | tuple) and all(isinstance(image, str | os.PathLike) for image in images):
             with ThreadPoolExecutor(self.runner.batch_size) as pool:
                 ahead = deque(pool.submit(read, image) for image in images[: self.runner.batch_size + 1])
@@ -82,8 +77,8 @@ class Predictor:
             yield from (read(image.copy() if reused and isinstance(image, np.ndarray) else image) for image in images)
 
 
-def load(
-    bundle: StrPath,
+def load_detector(
+    bundle: Bundle,
     backend: str | None = None,
     precision: Precision | None = None,
     *,
@@ -91,34 +86,23 @@ def load(
     source: Model | Source | None = None,
 ) -> Predictor:
     """As `deploycc.load`, for a detector's bundle."""
-    opened = Bundle.open(bundle)
-    return open_fastest(
-        lambda name: Predictor(opened, name, _open_backend(opened, name, precision, plugins, source)),
-        backend,
-        precision,
-    )
 
+    def on(name: str) -> Backend:
+        if name == "tensorrt":
+            from deploycc.runtime.backends.tensorrt import TensorRtBackend
 
-def _open_backend(
-    bundle: Bundle,
-    name: str,
-    precision: Precision | None,
-    plugins: bool | None,
-    source: Model | Source | None,
-) -> Backend:
-    if name == "tensorrt":
-        from deploycc.runtime.backends.tensorrt import TensorRtBackend
+            return TensorRtBackend(bundle, precision, plugins)
+        if name == "onnxruntime":
+            from deploycc.runtime.backends.onnxruntime import OnnxRuntimeBackend
 
-        return TensorRtBackend(bundle, precision, plugins)
-    if name == "onnxruntime":
-        from deploycc.runtime.backends.onnxruntime import OnnxRuntimeBackend
+            return OnnxRuntimeBackend(bundle, precision)
+        if name == "interpreter":
+            from deploycc.runtime.backends.interpreter import InterpreterBackend
 
-        return OnnxRuntimeBackend(bundle, precision)
-    if name == "interpreter":
-        from deploycc.runtime.backends.interpreter import InterpreterBackend
+            return InterpreterBackend(bundle, precision)
+        from deploycc.runtime.backends.torch import TorchBackend
+        from deploycc.sources.saved import source_of
 
-        return InterpreterBackend(bundle, precision)
-    from deploycc.runtime.backends.torch import TorchBackend
-    from deploycc.sources.saved import source_of
+        return TorchBackend(source_of(bundle, source), precision)
 
-    return TorchBackend(source_of(bundle, source), precision)
+    return open_fastest(lambda name: Predictor(bundle, name, on(name)), backend, precision)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from deploycc.bundle.manifest import Postprocess, Preprocess
-from deploycc.checkpoints import deeplab2
+from deploycc.checkpoints import deeplab2, deeplab2_files
 from deploycc.checkpoints.deeplab2_config import COCO_CLASSES, COCO_THINGS
 from deploycc.checkpoints.read import Checkpoint
 from deploycc.data.detections import Detections
@@ -42,7 +42,7 @@ class MaxDeepLabSource(NativeSource):
 
     @staticmethod
     def from_checkpoint(checkpoint: Checkpoint, config: Path | None) -> nn.Module | None:
-        return deeplab2.build(checkpoint.path, config) if deeplab2.is_checkpoint(checkpoint.path) else None
+        return deeplab2.build(checkpoint.path, config) if deeplab2_files.is_checkpoint(checkpoint.path) else None
 
     def override(self, **settings: float | None) -> None:
         sizes = {size for name in ("min_size", "max_size") if (size := settings.get(name)) is not None}

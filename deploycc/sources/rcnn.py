@@ -99,5 +99,6 @@ class RcnnSource(NativeSource):
         return Detections.from_masks(boxes, scores, labels, self._pasted(frame, boxes, rows[3], shift))
 
     def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
-        frame, rows = self._run(image, self.module)
-        yield from (self.finish(frame, *rows, shift=by) for by in mask_shifts(shift))
+        if self.module.settings.mask_head:
+            frame, rows = self._run(image, self.module)
+            yield from (self.finish(frame, *rows, shift=by) for by in mask_shifts(shift))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from deploycc import builtin
 from deploycc.bundle.manifest import Origin
-from deploycc.checkpoints import deeplab2
+from deploycc.checkpoints import deeplab2_files
 from deploycc.checkpoints.read import Checkpoint
 from deploycc.errors import InputError, first_line, invalid_fields
 from deploycc.files import StrPath, sha256
@@ -49,7 +49,7 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
     module: nn.Module | None = None
     if isinstance(model, nn.Module):
         module = copy.deepcopy(_unwrap(model))
-    elif Path(model).is_file() or (name not in builtin.MODELS and deeplab2.is_checkpoint(Path(model))):
+    elif Path(model).is_file() or (name not in builtin.MODELS and deeplab2_files.is_checkpoint(Path(model))):
         if checkpoint:
             raise InputError(f"{name} is a file, so --weights has no use. Give one checkpoint.")
         checkpoint, name = Path(model), Path(model).name
@@ -75,8 +75,8 @@ def resolve(model: Model, weights: StrPath | None = None, config: StrPath | None
     elif checkpoint:
         Checkpoint(checkpoint).load_into(module)
     source = wrap(module)
-    if checkpoint and deeplab2.is_checkpoint(checkpoint):
-        checkpoint = deeplab2.weights_file(checkpoint)
+    if checkpoint and deeplab2_files.is_checkpoint(checkpoint):
+        checkpoint = deeplab2_files.weights_file(checkpoint)
     origin = Origin(model=name, weights_sha256=sha256(checkpoint) if checkpoint else None)
     return Resolved(source, origin, classes or source.class_names())
 

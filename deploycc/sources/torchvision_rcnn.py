@@ -155,8 +155,9 @@ class TorchvisionRcnn(TorchvisionSource):
         return self._detections(self._run(image), image.shape[:2], _MASK_THRESHOLD)
 
     def near_misses(self, image: NDArray[np.uint8], shift: float) -> Iterator[Detections]:
-        result = self._run(image)
-        yield from (self._detections(result, image.shape[:2], _MASK_THRESHOLD + by) for by in mask_shifts(shift))
+        if self._extra == "mask":
+            result = self._run(image)
+            yield from (self._detections(result, image.shape[:2], _MASK_THRESHOLD + by) for by in mask_shifts(shift))
 
     @staticmethod
     def _detections(result: dict[str, Tensor], size: tuple[int, int], threshold: float) -> Detections:

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.signature import Padding
+from deploycc.data.inputs import Arrays
 from deploycc.record import Record
 from deploycc.tensors.rows import paired
-from deploycc.tensors.samples import Arrays
 
 
 class Tolerance(Record):
@@ -107,6 +107,13 @@ class _Tally:
             fault=self.faults.get(worst),
             informative=self.largest > 0,
         )
+
+
+def verdict(outputs: Mapping[str, Difference], tolerance: Tolerance) -> Literal["match", "mismatch", "inconclusive"]:
+    """The last if the source gave nothing but zeros."""
+    if not all(each.within(tolerance) for each in outputs.values()):
+        return "mismatch"
+    return "match" if any(each.informative for each in outputs.values()) else "inconclusive"
 
 
 def compare(

@@ -8,11 +8,11 @@ import numpy as np
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.store import TensorBundle
 from deploycc.cuda import MirroredMemory, Stream
+from deploycc.data.inputs import Arrays
 from deploycc.engine.runner import EngineRunner
 from deploycc.errors import UnavailableError
 from deploycc.plans.builder import power_of_two
 from deploycc.runtime.backends.tensorrt import backend_gpu, choose_engine
-from deploycc.tensors.samples import Arrays
 
 _Shape = tuple[int, ...]
 

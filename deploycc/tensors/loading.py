@@ -5,7 +5,7 @@ from typing import Any
 from deploycc.bundle.manifest import Precision
 from deploycc.bundle.store import TensorBundle, open_bundle
 from deploycc.files import StrPath
-from deploycc.runtime import predictor
+from deploycc.runtime.predictor import load_detector
 from deploycc.tensors.runner import load_tensors
 
 
@@ -22,5 +22,6 @@ def load(
     A backend that is named never falls back. `plugins` chooses between engines built with and without them. `source`
     is the model that the bundle was exported from, which the torch backend needs if it has classes of your own.
     """
-    opener = load_tensors if isinstance(open_bundle(bundle), TensorBundle) else predictor.load
-    return opener(bundle, backend, precision, plugins=plugins, source=source)
+    if isinstance(opened := open_bundle(bundle), TensorBundle):
+        return load_tensors(opened, backend, precision, plugins=plugins, source=source)
+    return load_detector(opened, backend, precision, plugins=plugins, source=source)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deploycc.data.inputs import Arrays
 from deploycc.errors import InputError
-from deploycc.tensors.samples import Arrays
 from deploycc.tensors.source import TensorSource
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from deploycc.bundle.signature import Padding
-from deploycc.tensors.samples import Arrays
+from deploycc.data.inputs import Arrays
 
 _FARTHEST = 0.25  # Between the rows of a pair, in standard deviations.
 

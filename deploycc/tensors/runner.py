@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 from deploycc.bundle.calibration import read_calibration
 from deploycc.bundle.manifest import MODEL, Precision
 from deploycc.bundle.store import TensorBundle
+from deploycc.data.inputs import Arrays
 from deploycc.errors import DeployccError, InputError, UnavailableError, first_line
-from deploycc.files import StrPath
 from deploycc.runtime.backends import open_fastest
 from deploycc.surgery.padding import trim
-from deploycc.tensors.samples import Arrays, Sample, read_sample
+from deploycc.tensors.samples import Sample, read_sample
 from deploycc.tensors.source import ONNX_FILE, tensor_source
 
 
@@ -47,7 +47,7 @@ class Runner:
 
 
 def load_tensors(
-    bundle: StrPath,
+    bundle: TensorBundle,
     backend: str | None = None,
     precision: Precision | None = None,
     *,
@@ -55,26 +55,25 @@ def load_tensors(
     source: Any = None,
 ) -> Runner:
     """As `deploycc.load`, for a tensor bundle."""
-    opened = TensorBundle.open(bundle)
 
     def on(name: str) -> Runner:
         if name == "tensorrt":
             from deploycc.tensors.gpu import TensorEngine
 
-            engine = TensorEngine(opened, precision, plugins)
-            return Runner(opened, name, engine.precision, engine.device, engine)
+            engine = TensorEngine(bundle, precision, plugins)
+            return Runner(bundle, name, engine.precision, engine.device, engine)
         chosen = precision or "fp32"
         if name == "onnxruntime":
             from deploycc.runtime.backends.onnxruntime import open_session
 
-            return Runner(opened, name, chosen, "CPU", open_session(opened, chosen).run)
+            return Runner(bundle, name, chosen, "CPU", open_session(bundle, chosen).run)
         if name == "interpreter":
-            return Runner(opened, name, chosen, "CPU, Triton's interpreter", _interpreted(opened, chosen))
+            return Runner(bundle, name, chosen, "CPU, Triton's interpreter", _interpreted(bundle, chosen))
         if chosen != "fp32":
             raise UnavailableError(f"The torch backend is the FP32 reference. For {precision}, choose another.")
-        if opened.manifest.origin.saved_as == ONNX_FILE:
+        if bundle.manifest.origin.saved_as == ONNX_FILE:
             raise UnavailableError("This bundle came from an ONNX file, so it has no module. Choose another backend.")
-        return Runner(opened, name, chosen, "CPU", tensor_source(opened, source))
+        return Runner(bundle, name, chosen, "CPU", tensor_source(bundle, source))
 
     return open_fastest(on, backend, precision)
 

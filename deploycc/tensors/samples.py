@@ -14,11 +14,11 @@ from deploycc import builtin
 from deploycc.bundle.manifest import MAX_PIXELS, TensorManifest
 from deploycc.bundle.signature import Axis, Input, Photos
 from deploycc.data.images import find_images, read_pixels
+from deploycc.data.inputs import Arrays
 from deploycc.errors import InputError, first_line
 from deploycc.files import StrPath, replacing
 from deploycc.tensors.options import NORMALIZE_CHOICES, as_array
 
-Arrays = dict[str, NDArray[Any]]
 Sample = Any  # A file, a PIL image, arrays by name, or the array of a model with one input.
 Samples = StrPath | Iterable[Sample]
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deploycc.bundle.store import TensorBundle
+from deploycc.data.inputs import Arrays
 from deploycc.errors import InputError, first_line
 from deploycc.files import StrPath
-from deploycc.tensors.samples import Arrays
 
 if TYPE_CHECKING:
     import onnx

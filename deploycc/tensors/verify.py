@@ -1,20 +1,23 @@
 """Compare a tensor bundle's outputs with its source model's."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Literal
 
 from deploycc import progress
 from deploycc.bundle.manifest import Precision
+from deploycc.data.inputs import Arrays
 from deploycc.errors import InputError
 from deploycc.record import Record
-from deploycc.tensors.compare import TOLERANCES, Difference, Tolerance, compare
+from deploycc.skips import Skips
+from deploycc.tensors.compare import TOLERANCES, Difference, Tolerance, compare, verdict
 from deploycc.tensors.runner import Runner
-from deploycc.tensors.samples import Arrays, Sample, read_sample, seeded_samples
+from deploycc.tensors.samples import Sample, read_sample, seeded_samples
 from deploycc.tensors.source import TensorSource
 
 
 class TensorReport(Record):
-    verdict: Literal["match", "mismatch", "inconclusive"]  # The last if the source gave nothing but zeros.
+    verdict: Literal["match", "mismatch", "inconclusive"]
     backend: str
     precision: Precision
     device: str
@@ -55,10 +58,12 @@ def verify_runner(
         raise InputError("INT8 holds only for inputs like those that it was calibrated on. Give --samples.")
     manifest, tolerance = runner.bundle.manifest, TOLERANCES[runner.precision]
     samples = given or seeded_samples(manifest.inputs, manifest.photos, examples)
+    skips, names = Skips(len(samples)), []
 
     def runs() -> Iterator[tuple[str, Arrays, Arrays]]:
-        for name, sample in progress.track(samples.items(), f"Verifying {runner}", len(samples)):
-            inputs = read_sample(sample, manifest)
+        readable = skips.readable(samples, partial(read_sample, manifest=manifest))
+        for name, inputs in progress.track(readable, f"Verifying {runner}", len(samples)):
+            names.append(name)
             expected, actual = source(inputs), runner.run(inputs)
             if expected.keys() != actual.keys():
                 raise InputError(
@@ -68,17 +73,14 @@ def verify_runner(
             yield name, expected, actual
 
     outputs = compare(runs(), manifest.padded if tolerance.unpaired else None)
-    agree, informative = (
-        all(each.within(tolerance) for each in outputs.values()),
-        any(each.informative for each in outputs.values()),
-    )
-    return TensorReport(
-        verdict="mismatch" if not agree else "match" if informative else "inconclusive",
+    report = TensorReport(
+        verdict=verdict(outputs, tolerance),
         backend=runner.backend,
         precision=runner.precision,
         device=runner.device,
         tolerance=tolerance,
-        samples=tuple(samples),
+        samples=tuple(names),
         seeded=given is None,
         outputs=outputs,
     )
+    return skips.finish(report)

@@ -1,11 +1,9 @@
 """The benchmarks on the simulated GPU. Their own kernel images are mocks, since tests/plans compiles the real ones."""
 
 import json
-import os
-import shutil
 
 from tests.plugins.simulation import mock_compiled
-from tests.support import simulated_gpu, simulated_timing
+from tests.support import simulated_timing
 
 
 def _mock_compile(plans, architectures):
@@ -35,7 +33,6 @@ def _inspected(folder, data):
 
 
 def install(folder):
-    os.environ.update(simulated_gpu.ENVIRONMENT)
     from unittest.mock import NonCallableMock
 
     import tensorrt_rtx as trt
@@ -59,13 +56,3 @@ def install(folder):
         return result
 
     trt.Runtime = runtime
-
-
-def run_stage(name, folder, options, progress):
-    """The GPU suite's entry point. A stage that needs a bundle finds `options["bundle"]`, which saves exporting."""
-    from bench import gpu_suite
-
-    if bundle := options.pop("bundle", None):
-        shutil.copytree(bundle, folder / "bundle")
-    install(folder)
-    gpu_suite.run_stage(name, folder, options, progress)

@@ -1,15 +1,17 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from bench import gpu_suite
-from bench.gpu import inspector, targets
+from bench.gpu import cpp_probe, inspector, targets
 from deploycc.cuda import find_gpu
-from tests.plugins.fixtures import build  # noqa: F401
+from tests.bench import simulation
+from tests.plugins import simulation as cpp_simulation
+from tests.support.simulate import no_gpu, simulate
 
-no_gpu = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
 MEASURES = {
     "kernel_timings": ["mask_nms_over_matrix_nms"],
     "timings": ["plugins_ms", *(name for name in targets.AT_LEAST if name.endswith("torchvision"))],
@@ -18,20 +20,26 @@ MEASURES = {
 }
 
 
+def findings_of(stage, folder, build):
+    if build:
+        cpp_simulation.install(build, folder)
+        cpp_probe.run_example = cpp_simulation.run_example
+    else:
+        simulation.install(folder)
+    lines = []
+    gpu_suite.run_stage(stage, folder, {"toy": True}, lines.append)
+    return dict(map(json.loads, lines))
+
+
 @no_gpu
 @pytest.mark.parametrize("stage", [name for name in gpu_suite.STAGES if name != "families"])  # See tests/families.
 def test_stage_runs_at_toy_size_on_the_simulated_gpu(stage, tmp_path, request):
-    output, simulation, options = tmp_path / "gpu.json", "tests.bench.simulation", {}
-    if stage.startswith("cpp"):
-        request.getfixturevalue("build")
-        simulation = "tests.plugins.simulation"
-    elif stage.startswith(("engine", "baselines")):
-        options["bundle"] = request.getfixturevalue("toy_bundle")
-    passed = gpu_suite.run_suite(output, {stage: 900}, entry=f"{simulation}:run_stage", toy=True, **options)
-    report = json.loads(output.read_text())
-    assert passed and report["stages"][stage]["findings"], report["stages"][stage]
-    measured = {name for name, target in report["targets"].items() if target["verdict"] != "not measured"}
-    assert measured == set(MEASURES.get(stage, ()))
+    if stage.startswith(("engine", "baselines", "cpp_example")):  # A stage that finds a bundle does not export one.
+        shutil.copytree(request.getfixturevalue("toy_bundle"), tmp_path / "bundle")
+    findings = simulate(findings_of, stage, tmp_path, stage.startswith("cpp") and request.getfixturevalue("build"))
+    summary = targets.summary({stage: {"findings": findings}})
+    measured = {name for name, target in summary.items() if target["verdict"] != "not measured"}
+    assert findings and measured == set(MEASURES.get(stage, ()))
 
 
 def test_some_stage_measures_each_target():
@@ -54,22 +62,14 @@ def test_a_level_that_is_only_moved_on_its_way_into_roi_align_is_found():
             inspector.pyramid_levels(blind)
 
 
-def unlucky_stage(name, *_, progress):
-    import os
-    import time
-
-    progress(json.dumps(["before", 1]))
-    {"crashes": os.abort, "hangs": lambda: time.sleep(60), "works": lambda: None}[name]()
-
-
 def test_stages_fail_independently_and_keep_their_findings(tmp_path):
     output = tmp_path / "gpu.json"
-    entry = "tests.bench.test_gpu_suite:unlucky_stage"
-    assert not gpu_suite.run_suite(output, {"hangs": 5, "crashes": 60, "works": 60}, entry=entry)
+    entry = "tests.bench.unlucky:run_stage"
+    assert not gpu_suite.run_suite(output, {"hangs": 2, "crashes": 60, "works": 60}, entry=entry)
     hangs, crashes, works = json.loads(output.read_text())["stages"].values()
     assert hangs["error"] == "Out of time."
-    assert "crashed" in crashes["error"] and crashes["findings"] == {"before": 1}
-    assert works["passed"]
+    assert "crashed" in crashes["error"] and crashes["findings"] == {"plugins_ms": 0.1}
+    assert works["passed"] and json.loads(output.read_text())["targets"]["plugins_ms"]["verdict"] == "met"
     assert gpu_suite.run_suite(output, {"works": 60}, entry=entry)
     assert [*json.loads(output.read_text())["stages"]] == ["hangs", "crashes", "works"]
     assert gpu_suite.run_suite(output, {"works": 60}, entry=entry, checkpoint=tmp_path / "other.pth")

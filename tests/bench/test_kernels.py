@@ -10,11 +10,7 @@ from bench.kernels import sweep, table
 from bench.kernels.__main__ import main
 from bench.kernels.work import op_work
 from bench.kernels.workloads import LOADS, WORKLOADS
-from deploycc.cuda import find_gpu
-from deploycc.worker import Worker
-from tests.support import simulated_gpu
-
-no_gpu = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+from tests.support.simulate import no_gpu, simulate
 
 
 @no_gpu
@@ -82,8 +78,7 @@ def test_a_sweep_records_its_winners_and_then_times_them(tmp_path):
     launch = "BoxNms(float16,float32,int32) 0 "
     before = {"86": {launch + "merge_segments": {"warps": 2}, "Other": {"warps": 1}}, "90": {"Other": {"warps": 2}}}
     (tmp_path / "tuned.json").write_text(json.dumps(before))
-    with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-        results = worker.call("tests.bench.test_kernels:swept", tmp_path)
+    results = simulate(swept, tmp_path)
     assert json.loads((tmp_path / "tuned.json").read_text()) == {
         "86": {launch + "find_candidates": {"pairs": 256, "warps": 8}, "Other": {"warps": 1}},
         "90": before["90"],

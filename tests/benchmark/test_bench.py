@@ -6,13 +6,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
-from click.testing import CliRunner
 from PIL import Image
 from torch import nn
 
 import deploycc
 from bench.cpu_targets import targets
-from deploycc import machine, progress
+from deploycc import machine
 from deploycc.benchmark import baselines, rows, timing
 from deploycc.benchmark.image_job import ImageJob
 from deploycc.benchmark.memory import HostMeter
@@ -20,23 +19,18 @@ from deploycc.benchmark.page import page
 from deploycc.benchmark.report import Report
 from deploycc.benchmark.run import bench
 from deploycc.bundle.store import open_bundle
-from deploycc.cli.main import cli
 from deploycc.cli.options import open_source
-from deploycc.cuda import find_gpu
 from deploycc.plans import interpreter
 from deploycc.runtime.backends.interpreter import PluginGraph
 from deploycc.runtime.backends.tensorrt import TensorRtBackend
-from deploycc.worker import Worker
-from tests.support import simulated_gpu, simulated_timing
+from tests.support import simulated_timing
+from tests.support.commands import output_of
 from tests.support.models import SCENES, scene
+from tests.support.simulate import no_gpu, simulate
 
 
 def run(*arguments, status=0):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(progress.console, "quiet", True)  # The command turns it on; this restores it.
-        result = CliRunner().invoke(cli, ["bench", "--seconds", "0", *map(str, arguments)], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result.output
+    return output_of("bench", "--seconds", 0, *arguments, status=status)
 
 
 @pytest.fixture(scope="module")
@@ -199,11 +193,9 @@ def on_the_simulated_gpu(bundle):
     return report, reformat
 
 
-@pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+@no_gpu
 def test_an_engine_is_timed_by_events_and_by_layer(toy_bundle, tmp_path):
-    with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-        bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
-        report, reformat = worker.call("tests.benchmark.test_bench:on_the_simulated_gpu", bundle)
+    report, reformat = simulate(on_the_simulated_gpu, shutil.copytree(toy_bundle, tmp_path / "bundle"))
     row = report.row("tensorrt", "fp16")
     assert row.check.verdict == "match" and row.device == "Simulated GPU" and row.peak_memory_mib > 8
     assert row.engine.p50_ms > 0 and row.throughput[1] > 0

@@ -12,15 +12,12 @@ from deploycc.bundle.store import Bundle, write_manifest
 from deploycc.calibrator import job
 from deploycc.calibrator.guard import Ap, Judge
 from deploycc.calibrator.report import GUARD_REASON
+from tests.support.kept import content
 from tests.support.models import SCENES, tiny_model
 
 
 def calibration_of(bundle):
     return read_calibration(Bundle.open(bundle), "fp16")
-
-
-def content(bundle):
-    return {file.name: file.read_bytes() for file in bundle.iterdir()}
 
 
 def test_the_trunk_and_every_head_are_calibrated(calibrated):

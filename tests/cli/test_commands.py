@@ -5,28 +5,14 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 from pycocotools import mask as coco_mask
 
 import deploycc
-from deploycc import builtin, progress
-from deploycc.cli.main import cli
+from deploycc import builtin
 from deploycc.evaluate import match
+from tests.support.kept import content
 from tests.support.models import SCENES
-
-
-@pytest.fixture
-def run(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(progress.console, "quiet", True)  # The command turns it on; this restores it.
-
-    def invoke(*arguments, status=0):
-        result = CliRunner().invoke(cli, [*map(str, arguments)], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result
-
-    return invoke
 
 
 def test_help_imports_nothing_heavy():
@@ -94,12 +80,16 @@ def test_inspect_and_doctor(run, toy_bundle, bundle_copy):
 def test_compile_publishes_only_what_verifies(run, bundle_copy, tmp_path, monkeypatch):
     (tmp_path / "labels.txt").write_text("ä\r\nb\r\nc\r\n\r\nd\r\ne\r\nf\r\n", encoding="utf-8-sig")
     command = ("compile", "maskrcnn-tiny", "-o", bundle_copy, "--sm", 86, "--labels", "labels.txt")
-    before = {file.name: file.read_bytes() for file in bundle_copy.iterdir()}
+    before = content(bundle_copy)
     with monkeypatch.context() as patch:
         patch.setitem(match.TOLERANCES, "fp16", match.TOLERANCES["fp32"].model_copy(update={"box_pixels": 1e-4}))
         assert "was not written" in run(*command, status=1).stderr
-    assert {file.name: file.read_bytes() for file in bundle_copy.iterdir()} == before
-    run(*command, "--images", SCENES[0])
+    assert content(bundle_copy) == before
+    (tmp_path / "photos").mkdir()
+    shutil.copy(SCENES[0], "photos")
+    (tmp_path / "photos/bad.jpg").touch()  # It is named, and costs nothing else.
+    said = run(*command, "--images", "photos", status=2)
+    assert "bad.jpg cannot be read" in said.stderr and said.stdout.count("matches the source model on 1 images") == 2
     assert (bundle_copy / "fp16.engine").is_file()
     assert deploycc.load(bundle_copy).classes == ("background", *"äbcdef")
 

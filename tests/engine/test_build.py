@@ -14,6 +14,7 @@ from deploycc.cuda import Gpu
 from deploycc.engine import build, libraries
 from deploycc.plans.schema import PLUGIN_NAME
 from deploycc.worker import Worker
+from tests.support.kept import content
 from tests.support.simulated_engine import descriptor, make_plugin
 
 
@@ -55,11 +56,11 @@ def test_a_refused_graph_gives_tensorrts_reason_and_changes_nothing(bundle, monk
         model.graph.output.append(onnx.helper.make_tensor_value_info("odd", 1, None))
         return model
 
-    before = {file.name: file.read_bytes() for file in bundle.iterdir()}
+    before = content(bundle)
     monkeypatch.setattr(build, "engine_model", with_unknown_operator)
     with pytest.raises(deploycc.DeployccError, match=r"(?s)cannot build this model.*Unheard"):
         deploycc.build_engine(bundle, sm=[86])
-    assert {file.name: file.read_bytes() for file in bundle.iterdir()} == before
+    assert content(bundle) == before
 
 
 def test_a_network_that_lost_its_plugins_is_refused(toy_bundle, tmp_path):

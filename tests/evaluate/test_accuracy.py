@@ -7,8 +7,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import deploycc
-from deploycc.evaluate.accuracy import score
 from deploycc.evaluate.annotations import read_annotations
+from deploycc.evaluate.average_precision import score
 from deploycc.runtime.coco import encode_mask, records
 
 CLASSES = ("background", "cat", "teddy bear")

@@ -8,7 +8,8 @@ from PIL import Image
 from deploycc.data.detections import Detections
 from deploycc.data.images import find_images
 from deploycc.errors import InputError
-from deploycc.evaluate.panoptic import PanopticQuality, Segmentation, read_panoptic
+from deploycc.evaluate.panoptic import read_panoptic
+from deploycc.evaluate.panoptic_quality import PanopticQuality, Segmentation
 from deploycc.runtime.panoptic import panoptic_file
 
 CLASSES = ("void", "cat", "dog", "sky")

@@ -5,22 +5,21 @@ import shutil
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 
 import deploycc
 from bench.gpu.families import check_bundle
 from bench.gpu.rig import Rig
 from deploycc import builtin
-from deploycc.cli.main import cli
 from deploycc.cuda import find_gpu
 from deploycc.data.images import read_frame
 from deploycc.data.inputs import model_inputs
-from deploycc.worker import Worker
 from models.scenes import generate
 from tests.support import simulated_gpu
+from tests.support.commands import output_of
 from tests.support.datasets import write_scenes
 from tests.support.models import SCENES, scene
+from tests.support.simulate import simulate
 
 TRAINED = [name for name in builtin.MODELS if name != "maskrcnn-tiny"]
 every = pytest.mark.parametrize("name", [*TRAINED, "fcos"])
@@ -102,8 +101,7 @@ def test_engines_build_and_the_backend_drives_them(name, calibrated_bundle, stri
     if find_gpu() or name not in ("solov2-tiny", "maxdeeplab-tiny"):
         deploycc.build_engine(bundle, sm=[86])
     else:
-        with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-            assert worker.call(f"tests.families.test_builtin:{on_the_simulated_gpu.__name__}", bundle, strip)
+        assert simulate(on_the_simulated_gpu, bundle, strip)
     engines = deploycc.load(bundle, "onnxruntime").bundle.manifest.engines
     assert engines.keys() == {"fp16", "int8"} and all(engine.plugins for engine in engines.values())
 
@@ -113,12 +111,6 @@ def test_the_guard_holds_the_familys_own_metric(name, metric, builtin_bundle, tm
     report = deploycc.calibrate(shutil.copytree(builtin_bundle(name), tmp_path / "b"), SCENES, max_drop=100)
     assert f"{metric} may drop" in str(report) and report.rows[0].ap.held == pytest.approx(100)
     assert all(row.ap.held > 50 for row in report.rows)
-
-
-def run(*words):
-    result = CliRunner().invoke(cli, [*map(str, words)])
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 @pytest.mark.parametrize(
@@ -133,14 +125,16 @@ def run(*words):
 )
 def test_commands_write_each_form(name, fields, shape, builtin_bundle, tmp_path):
     bundle = builtin_bundle(name)
-    run("predict", bundle, builtin.IMAGES, "--json", tmp_path / "out.json", "--overlay", tmp_path / "overlays")
+    output_of("predict", bundle, builtin.IMAGES, "--json", tmp_path / "out.json", "--overlay", tmp_path / "overlays")
     records = json.loads((tmp_path / "out.json").read_text())
     assert records[0].keys() == {"file_name", "image_id", "category_id", "score", "bbox", *fields}
-    assert shape in run("inspect", bundle)
-    assert "eager" in run("bench", bundle, "--seconds", 0, "--backend", "onnxruntime", "--baseline", "eager", "--quick")
+    assert shape in output_of("inspect", bundle)
+    assert "eager" in output_of(
+        "bench", bundle, "--seconds", 0, "--backend", "onnxruntime", "--baseline", "eager", "--quick"
+    )
     if name == "maxdeeplab-tiny":  # Its own panoptic files, taken as the truth, score 100.
         truth = tmp_path / "out.panoptic.json"
-        run("eval", bundle, "--images", builtin.IMAGES, "--annotations", truth, "--json", tmp_path / "pq.json")
+        output_of("eval", bundle, "--images", builtin.IMAGES, "--annotations", truth, "--json", tmp_path / "pq.json")
         assert json.loads((tmp_path / "pq.json").read_text())["panoptic"]["PQ"] == 100
 
 

@@ -139,14 +139,14 @@ def test_a_checkpoint_is_named_by_its_prefix_a_file_or_its_folder(tmp_path):
     index, data = tmp_path / "ckpt-1.index", tmp_path / "ckpt-1.data-00000-of-00001"
     index.touch()
     with pytest.raises(InputError, match="lacks the weights"):
-        deeplab2.weights_file(index)
+        deeplab2_files.weights_file(index)
     data.touch()
     for path in (tmp_path, tmp_path / "ckpt-1", index, data):
-        assert deeplab2.is_checkpoint(path) and deeplab2.weights_file(path) == data
-    assert not any(map(deeplab2.is_checkpoint, (tmp_path / "ckpt-2", tmp_path / "a.tar.gz", Path(__file__))))
+        assert deeplab2_files.is_checkpoint(path) and deeplab2_files.weights_file(path) == data
+    assert not any(map(deeplab2_files.is_checkpoint, (tmp_path / "ckpt-2", tmp_path / "a.tar.gz", Path(__file__))))
     (tmp_path / "ckpt-2.index").touch()
     with pytest.raises(InputError, match="several checkpoints: ckpt-1, ckpt-2"):
-        deeplab2.weights_file(tmp_path)
+        deeplab2_files.weights_file(tmp_path)
 
 
 def test_without_tensorflow_the_extra_is_named(tmp_path, monkeypatch):
@@ -163,7 +163,7 @@ def test_an_archive_gives_only_its_checkpoint_and_only_inside_the_folder(tmp_pat
     (folder := tmp_path / "out").mkdir()
     deeplab2_files.unpack(path, folder)
     assert sorted(file.name for file in folder.iterdir()) == ["ckpt-1.data-00000-of-00001", "ckpt-1.index"]
-    assert deeplab2.weights_file(path) == path
+    assert deeplab2_files.weights_file(path) == path
     path.write_bytes(path.read_bytes()[:20])
     with pytest.raises(InputError, match="cannot be unpacked"):
         deeplab2_files.unpack(path, folder)
@@ -177,7 +177,7 @@ def test_tensorflow_reads_an_archive_and_reports_damage(tmp_path):
         archive.add(tmp_path / "model", "model")
     variables = deeplab2_files.read_variables(tmp_path / "model.tar.gz")
     assert {name: value.tolist() for name, value in variables.items()} == {"a": [1, 2]}
-    deeplab2.weights_file(tmp_path / "model").write_bytes(b"\0")
+    deeplab2_files.weights_file(tmp_path / "model").write_bytes(b"\0")
     with pytest.raises(InputError, match="damaged"):
         deeplab2_files.read_variables(tmp_path / "model")
 

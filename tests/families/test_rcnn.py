@@ -12,7 +12,7 @@ from bench.oracles.rcnn_frameworks import MODELS
 from deploycc.bundle.manifest import Preprocess
 from deploycc.data.detections import Detections
 from deploycc.data.images import Frame
-from deploycc.evaluate.match import TOLERANCES, compare, leave_out_unstable
+from deploycc.evaluate.match import TOLERANCES, compare, compare_with_source
 from deploycc.models.rcnn import without_empty
 from deploycc.runtime.backends.torch import TorchBackend
 from deploycc.sources.resolve import resolve
@@ -95,6 +95,5 @@ def test_a_small_mask_may_differ_only_in_pixels_on_the_threshold(monkeypatch, pr
     image, limits = np.zeros((9, 9, 3), np.uint8), (source.postprocess(), TOLERANCES["fp32"])
     expected = source.detect(image)
     actual = Detections.from_masks(expected.boxes, expected.scores, expected.labels, soft[:, 0].numpy() > 0.1)
-    comparison = compare(expected, actual, *limits)
-    leave_out_unstable(comparison, expected, actual, source.near_misses(image, 1e-3), *limits)
+    comparison = compare_with_source(expected, actual, source.near_misses(image, 1e-3), *limits)
     assert (comparison.unmatched, comparison.left_out, comparison.matched) == (*outcome, 0)

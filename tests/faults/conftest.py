@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-from tests.cli.test_commands import run  # noqa: F401
 from tests.support.kept import BUNDLE
 
 

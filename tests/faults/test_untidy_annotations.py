@@ -16,6 +16,7 @@ from deploycc.bundle.store import Bundle
 from deploycc.data.detections import Detections
 from deploycc.evaluate import accuracy
 from deploycc.evaluate.annotations import read_annotations
+from deploycc.evaluate.average_precision import check_objects, score
 from deploycc.runtime.coco import encode_mask, records
 from deploycc.runtime.overlay import draw_overlay
 from tests.support.kept import BUNDLE, PICTURE
@@ -86,7 +87,7 @@ def test_each_tools_file_gives_what_a_clean_one_gives(read, tool):
     assert truth.objects[0] | {"segmentation": None} == clean.objects[0] | {"segmentation": None}
     mask = encode_mask(np.array([10, 10]), np.ones((20, 20), bool), (50, 100))
     found = {"category_id": 2, "score": 1, "bbox": [10, 10, 20, 20], "segmentation": mask}
-    assert [each["AP"] for each in accuracy.score([truth], [[found]]).values()] == pytest.approx([100, 100])
+    assert [each["AP"] for each in score([truth], [[found]]).values()] == pytest.approx([100, 100])
 
 
 @pytest.mark.parametrize(
@@ -158,10 +159,10 @@ def test_keypoint_ap(read, monkeypatch, count, sigmas, expected):
     assert ap(posed(points)) == pytest.approx(100)
     assert expected is None or ap(posed(np.add(points, (0, 1.6)))) == pytest.approx(expected)
     monkeypatch.setattr(progress, "note", (notes := []).append)
-    accuracy._check_objects(truths, settings)
+    check_objects(truths, settings)
     assert len(notes) == (count != 17 and not sigmas)
     with pytest.raises(deploycc.InputError, match="model's 5 keypoints"):
-        accuracy._check_objects(truths, settings.model_copy(update={"keypoints": 5}))
+        check_objects(truths, settings.model_copy(update={"keypoints": 5}))
 
 
 def test_an_overlay_shows_each_keypoint():

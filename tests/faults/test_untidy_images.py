@@ -150,6 +150,31 @@ def test_one_unreadable_image_in_a_thousand(run, tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("command", "result"),
+    [
+        ("verify", "matches the source model on 1 images"),
+        ("calibrate --no-guard", "from 1 images"),
+        ("bench --seconds 0 --quick --baseline eager --backend onnxruntime", "vs eager"),
+    ],
+)
+def test_every_command_goes_on_without_an_unreadable_image(run, bundle, tmp_path, command, result):
+    (photos := tmp_path / "photos").mkdir()
+    (photos / "bad.jpg").touch()
+    said = run(*command.split(), bundle, "--images", photos, status=2)
+    assert "bad.jpg cannot be read" in said.stderr and not said.stdout
+    shutil.copy(PICTURE, photos)
+    said = run(*command.split(), bundle, "--images", photos, status=2)
+    assert "1 of 2 images were skipped" in said.stderr and "bad.jpg" in said.stderr and result in said.stdout
+
+
+def test_a_mismatch_outranks_an_unreadable_image(run, tmp_path):
+    shutil.copy(PICTURE, tmp_path)
+    (tmp_path / "bad.jpg").touch()
+    said = run("verify", BUNDLE, "--images", ".", "--source", "maskrcnn-tiny", status=1)
+    assert "DOES NOT MATCH" in said.stdout and "bad.jpg cannot be read" in said.stderr
+
+
 def test_a_phones_heic_is_named_and_postscript_is_never_handed_to_a_program(run, tmp_path):
     (tmp_path / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     Image.fromarray(RGB).save(tmp_path / "page.jpg", "EPS")

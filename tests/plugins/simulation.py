@@ -11,7 +11,6 @@ import tempfile
 import threading
 import traceback
 from ctypes import POINTER, c_char_p, c_int, c_uint64, c_void_p
-from pathlib import Path
 from typing import get_args
 from unittest import mock
 
@@ -22,16 +21,10 @@ from deploycc.bundle.store import Bundle, describe_file, write_manifest
 from deploycc.engine.tensors import input_specs, output_specs
 from deploycc.forms.plans import RuntimePlans
 from deploycc.plans.schema import DType, KernelImage
-from deploycc.worker import Worker
 from tests.support import simulated_gpu
 from tests.support.simulated_gpu import HANDLE, OUT, SM, api, view
 
 _INVALID_VALUE, _OUT_OF_MEMORY, _INVALID_DEVICE = 1, 2, 101
-
-
-def simulate(scenario, *arguments):
-    with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-        return worker.call(f"{scenario.__module__}:{scenario.__name__}", *arguments)
 
 
 def mock_compiled(plan, architectures=(SM,)):
@@ -252,14 +245,3 @@ def run_example(build, *arguments):
             os.close(saved)
         said.seek(0)
         return status, said.read()
-
-
-def run_stage(name, folder, *arguments, progress):
-    """The GPU suite's entry point for its C++ stages."""
-    os.environ.update(simulated_gpu.ENVIRONMENT)
-    from bench import gpu_suite
-    from bench.gpu import cpp_probe
-
-    install(cpp_probe.build_tree(optimized=False), Path(folder))
-    cpp_probe.run_example = run_example
-    gpu_suite.run_stage(name, folder, *arguments, progress)

@@ -6,20 +6,19 @@ import shutil
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from PIL import ExifTags, Image
 
 from bench.gpu.cpp_probe import run_example
 from deploycc import builtin
 from deploycc.bundle.store import Bundle
-from deploycc.cli.main import cli
-from deploycc.cuda import find_gpu
 from deploycc.data.images import find_images, read_frame
 from tests.plugins import simulation
-from tests.plugins.simulation import simulate, with_mock_engine
+from tests.plugins.simulation import with_mock_engine
+from tests.support.commands import invoke
 from tests.support.models import scene
+from tests.support.simulate import no_gpu, simulate
 
-pytestmark = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+pytestmark = no_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +31,7 @@ def both_results(build, bundle, *paths):
     _, engine = simulation.install(build, bundle)
     engine.alter = lambda outputs: outputs.update(count=outputs["count"].clip(max=4))  # Each mask is interpreted.
     python, cpp = bundle / "python.json", bundle / "new folder/cpp.json"
-    ran = CliRunner().invoke(cli, [*map(str, ["predict", bundle, *paths, "--backend", "tensorrt", "--json", python])])
-    assert ran.exit_code == 0, ran.output
+    invoke("predict", bundle, *paths, "--backend", "tensorrt", "--json", python)
     status, said = simulation.run_example(build, bundle, *paths, "--json", cpp)
     assert status == 0, said
     return json.loads(python.read_text()), json.loads(cpp.read_text())

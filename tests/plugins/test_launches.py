@@ -11,17 +11,18 @@ import pytest
 
 from bench.gpu.cpp_probe import Probe
 from deploycc.bundle.manifest import Form, Resampler
-from deploycc.cuda import Stream, find_gpu, require_gpu
+from deploycc.cuda import Stream, require_gpu
 from deploycc.engine.plugin_library import PLUGINS
 from deploycc.forms.plans import paste_parameters, paste_plan, place_plan
 from deploycc.ops import Op, PluginOp
 from deploycc.ops.resize_pad import resize_parameters, resize_plan
 from deploycc.plans.launcher import Launcher
 from tests.plugins import simulation
-from tests.plugins.simulation import mock_compiled, simulate
+from tests.plugins.simulation import mock_compiled
+from tests.support.simulate import no_gpu, simulate
 from tests.support.simulated_gpu import HANDLE, OUT, api
 
-pytestmark = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+pytestmark = no_gpu
 ARCHITECTURES = (75, 80, 89, 90)  # The simulated GPU is sm 86, so both must choose 80.
 STREAM, WORKSPACE = 0x7F00_0000_0040, 0x7E00_0000_0000
 

@@ -5,25 +5,21 @@ import importlib
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
 import deploycc
 from deploycc import builtin
 from deploycc.bundle.store import Bundle
-from deploycc.cli.main import cli
 from deploycc.engine import plugin_library
 from deploycc.engine.plugin_library import PLUGINS, REGISTER
 from deploycc.plans.schema import PLUGIN_NAME
 from deploycc.runtime.backends.tensorrt import choose_engine
 from deploycc.worker import Worker
-
-
-def run(*words):
-    return CliRunner().invoke(cli, [*map(str, words)])
+from tests.support.commands import output_of
 
 
 @pytest.mark.parametrize("model", [*builtin.MODELS, "fcos"])
@@ -38,8 +34,8 @@ def test_tensorrt_rtx_builds_every_family_with_the_cpp_library(with_headers, bui
 
 def test_an_embedded_library_goes_in_an_engine_of_its_own_that_python_never_loads(with_headers, toy_bundle, tmp_path):
     bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
-    result = run("build-engine", bundle, "--sm", 86, "--embed-plugins", "--plugin-dir", with_headers)
-    assert result.exit_code == 0 and "executable code" in result.output, result.output
+    said = output_of("build-engine", bundle, "--sm", 86, "--embed-plugins", "--plugin-dir", with_headers)
+    assert "executable code" in said
     library = (with_headers / "lib" / PLUGINS).read_bytes()
     assert library in (bundle / "fp16-embedded.engine").read_bytes()
     assert (bundle / "fp16.engine").read_bytes() == (toy_bundle / "fp16.engine").read_bytes()
@@ -105,12 +101,7 @@ def test_the_plugin_libraries_link_nothing_of_nvidias_and_export_only_their_entr
 def test_what_is_missing_is_named_and_the_bundle_is_left_alone(build, toy_bundle, tmp_path, monkeypatch):
     bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
     (tmp_path / "lib").mkdir()
-
-    def refusal(*words):
-        result = run(*words)
-        assert result.exit_code == 2, result.output
-        return result.output
-
+    refusal = partial(output_of, status=2)
     assert "has no NvInferRuntime.h" in refusal("build-plugins", "-o", tmp_path / "out", "--tensorrt-root", tmp_path)
     assert "Leave out --no-plugins" in refusal("build-engine", bundle, "--embed-plugins", "--no-plugins")
     assert "build-plugins` wrote" in refusal("build-engine", bundle, "--plugin-dir", tmp_path)

@@ -12,13 +12,13 @@ import deploycc
 from bench.gpu.cpp_probe import Probe
 from deploycc.bundle.manifest import Postprocess
 from deploycc.bundle.store import Bundle, write_manifest
-from deploycc.cuda import find_gpu
 from tests.plugins import simulation
-from tests.plugins.simulation import simulate, with_mock_engine
+from tests.plugins.simulation import with_mock_engine
 from tests.support.models import assert_identical, assert_matches, scene
+from tests.support.simulate import no_gpu, simulate
 from tests.support.simulated_gpu import view
 
-pytestmark = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+pytestmark = no_gpu
 EMIT = ctypes.CFUNCTYPE(None, c_size_t, POINTER(c_float), POINTER(c_int), c_void_p, c_size_t)
 
 

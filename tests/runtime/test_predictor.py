@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 import deploycc
-from deploycc.cuda import find_gpu
 from deploycc.data.images import read_frame
 from deploycc.sources.saved import source_of
 from tests.support.models import SCENES, assert_identical, assert_matches, scene
+from tests.support.simulate import no_gpu
 
 BLANK = np.full((480, 640, 3), 128, np.uint8)
 
@@ -112,7 +112,7 @@ def test_wrong_choices_are_refused(tiny_bundle, options, message):
         deploycc.load(tiny_bundle, **options)
 
 
-@pytest.mark.skipif(bool(find_gpu()), reason="a GPU is present")
+@no_gpu
 def test_with_no_gpu_the_default_is_onnxruntime_and_tensorrt_never_falls_back(toy_bundle):
     assert str(deploycc.load(toy_bundle)) == "onnxruntime fp32 on CPU"
     with pytest.raises(deploycc.InputError, match="no usable NVIDIA GPU"):

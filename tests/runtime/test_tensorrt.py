@@ -7,18 +7,12 @@ import numpy as np
 import pytest
 
 import deploycc
-from deploycc.cuda import find_gpu
 from deploycc.runtime.backends import tensorrt
-from deploycc.worker import Worker
 from tests.support import simulated_gpu
 from tests.support.models import assert_identical, scene
+from tests.support.simulate import no_gpu, simulate
 
-pytestmark = pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
-
-
-def simulate(scenario, *arguments):
-    with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-        return worker.call(f"tests.runtime.test_tensorrt:{scenario.__name__}", *arguments)
+pytestmark = no_gpu
 
 
 def graphs_and_buffers(bundle):

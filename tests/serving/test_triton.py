@@ -10,7 +10,6 @@ import grpc
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
@@ -18,13 +17,13 @@ from tritonclient.utils import np_to_triton_dtype, triton_to_np_dtype
 import deploycc
 from deploycc import builtin
 from deploycc.bundle.store import Bundle
-from deploycc.cli.main import cli
 from deploycc.engine.libraries import builder_environment
 from deploycc.engine.plugin_library import REGISTER
 from deploycc.serving.triton import package
 from deploycc.serving.triton_client import connect
 from deploycc.worker import Worker
 from tests.plugins.simulation import with_mock_engine
+from tests.support.commands import output_of
 from tests.support.models import SCENES, assert_identical
 
 TYPES = {model_config_pb2.TYPE_FP32: "float32", model_config_pb2.TYPE_INT32: "int32"}
@@ -62,10 +61,10 @@ def parsed_tensors(path):
 def test_the_command_writes_a_model_that_agrees_with_tensorrts_network(toy_bundle, plugin_dir, tmp_path):
     repository = tmp_path / "my models"
     words = ["package", toy_bundle, "--format", "triton", "-o", repository, "--name", "toy", "--plugin-dir", plugin_dir]
-    result = CliRunner().invoke(cli, [*map(str, words)])
-    assert result.exit_code == 0 and "Triton cannot load this engine" in result.output, result.output
+    said = output_of(*words)
+    assert "Triton cannot load this engine" in said
     model = repository / "toy"
-    assert f"'--backend-config=tensorrt,plugins={model / REGISTER}'" in result.output
+    assert f"'--backend-config=tensorrt,plugins={model / REGISTER}'" in said
     assert (model / "1/model.plan").read_bytes() == (toy_bundle / "fp16.engine").read_bytes()
     assert (model / REGISTER).read_text() == "the library" and [*repository.iterdir()] == [model]
 

@@ -1,4 +1,4 @@
-"""A simulated GPU, for the code that cannot otherwise run here. Install it in a process of its own.
+"""A simulated GPU, for the code that cannot otherwise run here. Install it in a scenario of `simulate`.
 
 The real CUDA bindings call a driver written in Python: device memory is host memory, work waits on its stream
 until that is synchronized, and a launch decodes its packed arguments and interprets the kernel. Engines are
@@ -22,7 +22,6 @@ from deploycc.bundle.manifest import Resampler
 from deploycc.ops.resize_pad import resize_pad
 
 SM = 86
-ENVIRONMENT = {"TRITON_INTERPRET": "1"}
 _TYPES = {"fp32": np.float32, "fp16": np.float16, "i32": np.int32, "i64": np.int64, "i8": np.int8, "u8": np.uint8}
 OUT, HANDLE = POINTER(c_uint64), c_uint64
 

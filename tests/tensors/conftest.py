@@ -1,23 +1,8 @@
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import deploycc
-from deploycc import progress
-from deploycc.cli.main import cli
 from tests.tensors import models
-
-
-@pytest.fixture
-def run(monkeypatch):
-    monkeypatch.setattr(progress.console, "quiet", True)
-
-    def call(*arguments, status=0):
-        result = CliRunner().invoke(cli, [*map(str, arguments)], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.output
-
-    return call
 
 
 @pytest.fixture(scope="session")

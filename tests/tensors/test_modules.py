@@ -12,23 +12,23 @@ from torchvision.transforms import v2
 import deploycc
 from deploycc import builtin
 from deploycc.bundle.store import open_bundle
-from deploycc.cuda import find_gpu
 from deploycc.tensors.samples import read_sample
-from deploycc.worker import Worker
 from tests.support import simulated_gpu
+from tests.support.commands import output_of
+from tests.support.simulate import no_gpu, simulate
 from tests.tensors import models
 
 FACTORIES = models.__name__
 
 
-def test_a_classifier_compiles_to_int8_on_photos_and_runs(run, tmp_path):
+def test_a_classifier_compiles_to_int8_on_photos_and_runs(tmp_path):
     bundle, photo = tmp_path / "bundle", min(builtin.IMAGES.iterdir())
     command = ("compile", f"{FACTORIES}:classifier", "-o", bundle, "--input", "pixels=1..3,3,32,32", "--sm", 86)
     command += ("--images", builtin.IMAGES, "--precision", "int8")
-    assert "--normalize" in run(*command, status=2) and not bundle.exists()
-    said = run(*command, "--normalize", "imagenet")
+    assert "--normalize" in output_of(*command, status=2) and not bundle.exists()
+    said = output_of(*command, "--normalize", "imagenet")
     assert "seeded inputs, not real samples" in said and "matches the source model on 4 samples" in said
-    assert "pixels [1..3, 3, 32, 32] float32" in run("inspect", bundle)
+    assert "pixels [1..3, 3, 32, 32] float32" in output_of("inspect", bundle)
     operators = [node.op_type for node in onnx.load(bundle / "int8.onnx").graph.node]
     assert operators.count("QuantizeLinear") == 2 and not {"Mul", "Add"} & {*operators}  # The batch norm is folded.
 
@@ -38,11 +38,13 @@ def test_a_classifier_compiles_to_int8_on_photos_and_runs(run, tmp_path):
     assert np.abs(ours - pixels.numpy()).mean() < 0.08  # torchvision crops at whole pixels.
     np.save(tmp_path / "in.npy", pixels.numpy())
     for backend in ("onnxruntime", "torch"):  # The bundle keeps a module of PyTorch's own layers.
-        run("run", bundle, tmp_path / "in.npy", "-o", tmp_path / "out.npz", "--backend", backend, "--precision", "fp32")
+        output_of(
+            "run", bundle, tmp_path / "in.npy", "-o", tmp_path / "out.npz", "--backend", backend, "--precision", "fp32"
+        )
         expected = models.classifier()(pixels).detach()
         np.testing.assert_allclose(np.load(tmp_path / "out.npz")["output"], expected, atol=1e-5)
     for command in (("predict", bundle, photo), ("package", bundle, "--format", "triton", "-o", tmp_path / "served")):
-        assert "is a tensor bundle" in run(*command, status=2)
+        assert "is a tensor bundle" in output_of(*command, status=2)
 
 
 @pytest.mark.parametrize(
@@ -64,12 +66,12 @@ def test_a_transformer_builds_in_int8(attention, tmp_path):
     assert sum(each.data_type == onnx.TensorProto.INT8 and len(each.dims) == 2 for each in weights) == 3
 
 
-def test_verify_needs_the_source_and_catches_another(run, attention, sentences, tmp_path):
-    assert "--source" in run("verify", attention, status=2)
+def test_verify_needs_the_source_and_catches_another(attention, sentences, tmp_path):
+    assert "--source" in output_of("verify", attention, status=2)
     source = ("--source", f"{FACTORIES}:attention", "--backend", "onnxruntime")
-    run("verify", attention, *source, "--samples", sentences, "--json", tmp_path / "report.json")
+    output_of("verify", attention, *source, "--samples", sentences, "--json", tmp_path / "report.json")
     assert len(json.loads((tmp_path / "report.json").read_text())["samples"]) == 10
-    assert "Give --samples" in run("verify", attention, *source, "--precision", "int8", status=2)
+    assert "Give --samples" in output_of("verify", attention, *source, "--precision", "int8", status=2)
     near, far = models.attention(), models.attention()
     near.norm.eps, far.mlp = 1e-3, nn.Identity()
     assert not deploycc.verify(attention, source=near, backend="onnxruntime").matches
@@ -156,8 +158,8 @@ def check_pooler(runner, side, count):
     return found
 
 
-def test_torchvisions_roi_align_becomes_a_plugin(run, pooler):
-    said = run("inspect", pooler)
+def test_torchvisions_roi_align_becomes_a_plugin(pooler):
+    said = output_of("inspect", pooler)
     assert "fp16 with 1 plugins" in said and "PyramidRoiAlign" in said
     check_pooler(deploycc.load(pooler, "interpreter", "fp16"), 20, 3)
 
@@ -173,19 +175,20 @@ def on_the_simulated_gpu(bundle):
     assert (driver.graphs_made, driver.replays) == (3, 4) and np.array_equal(first, kept)
 
 
-@pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
+@no_gpu
 def test_the_tensorrt_backend_replays_a_graph_for_each_shape(pooler):
-    with Worker("The simulated GPU", simulated_gpu.ENVIRONMENT) as worker:
-        worker.call("tests.tensors.test_modules:on_the_simulated_gpu", pooler)
+    simulate(on_the_simulated_gpu, pooler)
 
 
-def test_calibration_goes_on_without_an_unreadable_sample(run, attention, sentences, tmp_path):
+def test_calibration_and_verification_go_on_without_an_unreadable_sample(attention, sentences, tmp_path):
     bundle, samples = shutil.copytree(attention, tmp_path / "bundle"), shutil.copytree(sentences, tmp_path / "samples")
     (samples / "3.npz").write_text("not arrays")
-    said = run("calibrate", bundle, "--samples", samples, status=2)
+    said = output_of("calibrate", bundle, "--samples", samples, status=2)
     assert "3.npz" in said and "from 7 samples" in (bundle / "calibration.html").read_text()
+    said = output_of("verify", bundle, "--samples", samples, "--source", f"{FACTORIES}:attention", status=2)
+    assert "3.npz" in said and "matches the source model on 9 samples" in said
 
 
-@pytest.mark.skipif(bool(find_gpu()), reason="a real GPU is present")
-def test_an_architecture_that_the_builder_lacks_is_refused(run, attention):
-    assert "not for sm 90" in run("build-engine", attention, "--sm", 86, "--sm", 90, status=2)
+@no_gpu
+def test_an_architecture_that_the_builder_lacks_is_refused(attention):
+    assert "not for sm 90" in output_of("build-engine", attention, "--sm", 86, "--sm", 90, status=2)

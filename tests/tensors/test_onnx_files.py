@@ -6,8 +6,11 @@ import pytest
 from onnx import numpy_helper
 
 import deploycc
+from deploycc.benchmark.tensor_job import TensorJob
 from deploycc.bundle.signature import Padding
+from deploycc.bundle.store import open_bundle
 from deploycc.tensors.compare import TOLERANCES, compare
+from tests.support.commands import output_of
 
 OLD = """<ir_version: 3, opset_import: ["" : 9]>
 old (float[N, 16, 8, 8] x, float[16, 16, 3, 3] w, float[16] gain, float[16] shift, float[16] mean, float[16] variance,
@@ -46,18 +49,18 @@ def original(path, inputs):
     return onnxruntime.InferenceSession(path).run(None, inputs)[0]
 
 
-def test_an_old_file_with_external_weights_listed_as_inputs_compiles(run, tmp_path):
+def test_an_old_file_with_external_weights_listed_as_inputs_compiles(tmp_path):
     weights = {"w": (16, 16, 3, 3), "last": (16, 16, 1, 1)} | dict.fromkeys(("gain", "shift", "mean", "variance"), 16)
     path = write(tmp_path / "old.onnx", OLD, weights, save_as_external_data=True, location="weights.bin")
     inputs, bundle = {"x": np.random.default_rng(1).random((3, 16, 8, 8), np.float32)}, tmp_path / "bundle"
     expected = original(path, inputs)
-    assert "--input x=LEAST..MOST,16,8,8" in run("export", path, "-o", bundle, status=2)
-    assert "does not allow" in run("export", path, "-o", bundle, "--input", "x=1..4,16,8..9,8", status=2)
-    assert "seeded inputs" in run("compile", path, "-o", bundle, "--input", "x=1..4,16,8,8", "--sm", 86)
+    assert "--input x=LEAST..MOST,16,8,8" in output_of("export", path, "-o", bundle, status=2)
+    assert "does not allow" in output_of("export", path, "-o", bundle, "--input", "x=1..4,16,8..9,8", status=2)
+    assert "seeded inputs" in output_of("compile", path, "-o", bundle, "--input", "x=1..4,16,8,8", "--sm", 86)
     (tmp_path / "weights.bin").unlink()
-    assert "data files" in run("export", path, "-o", bundle, status=2)
+    assert "data files" in output_of("export", path, "-o", bundle, status=2)
 
-    run("verify", bundle, "--backend", "onnxruntime")
+    output_of("verify", bundle, "--backend", "onnxruntime")
     np.testing.assert_allclose(deploycc.load(bundle, "onnxruntime").run(inputs)["y"], expected, atol=1e-5)
     with pytest.raises(deploycc.InputError, match="no module"):
         deploycc.load(bundle, "torch")
@@ -74,15 +77,18 @@ def test_a_newer_opset_with_a_branch_needs_no_option(tmp_path):
             np.testing.assert_allclose(runner.run(sample)["y"], original(path, sample), atol=0.01)
 
 
-def test_padded_outputs_are_trimmed_to_the_originals(run, tmp_path):
+def test_padded_outputs_are_trimmed_to_the_originals(tmp_path):
     path, random = write(tmp_path / "nms.onnx", NMS), np.random.default_rng(1)
     bundle = tmp_path / "bundle"
-    assert "1 plugins" in run("compile", path, "-o", bundle, "--sm", 86)
+    assert "1 plugins" in output_of("compile", path, "-o", bundle, "--sm", 86)
     inputs = {"boxes": random.random((1, 20, 4), np.float32), "scores": random.random((1, 2, 20), np.float32)}
     found = deploycc.load(bundle, "onnxruntime").run(inputs)
     assert [*found] == ["kept"] and 2 < len(found["kept"]) < 40
     np.testing.assert_array_equal(found["kept"], original(path, inputs))
-    assert "real up to count" in run("inspect", bundle)
+    assert "real up to count" in output_of("inspect", bundle)
+    job, reordered = TensorJob(open_bundle(bundle).manifest, [inputs]), {"kept": found["kept"][::-1]}
+    verdicts = [job.check(None, [found], [reordered], precision).verdict for precision in ("fp32", "fp16")]
+    assert verdicts == ["mismatch", "match"]  # `bench` holds rows to what `verify` does.
 
 
 VALUES = np.linspace(-1, 1, 1000, dtype=np.float32)

@@ -119,15 +119,15 @@ class OnnxRuntimeBackend(HostBackend):
     def __init__(self, bundle: Bundle, precision: Precision | None, trial: Calibration | None = None) -> None:
         """`trial` takes the place of the bundle's calibration."""
         super().__init__(bundle.manifest.postprocess)
-        self._bundle, self.precision = bundle, precision or "fp32"
-        self._calibration = trial or read_calibration(bundle, self.precision)
+        self._bundle, self.precision, self._trial = bundle, precision or "fp32", trial
         self._session = open_session(bundle, self.precision, trial)
 
     @cached_property
     def _staged(self) -> StagedSession:
         import onnx
 
-        return StagedSession(onnx.load(_model_file(self._bundle, self.precision)), self.precision, self._calibration)
+        calibration = self._trial or read_calibration(self._bundle, self.precision)
+        return StagedSession(onnx.load(_model_file(self._bundle, self.precision)), self.precision, calibration)
 
     def run(self, inputs: Arrays, *, stages: bool = False) -> Arrays:
         return self._staged.trace(inputs) if stages else self._session.run(inputs)
