@@ -56,7 +56,7 @@ def test_the_commands_that_read_a_bundle_run(users_folder, calibrated):
     chosen = [words for words in COMMANDS if words[0] in ("predict", "eval", "bench") and not elsewhere & {*words}]
     assert len(chosen) >= 3
     for words in chosen:
-        invoke(*words)
+        invoke(*words, *["--seconds", 0] * (words[0] == "bench"))
 
 
 @pytest.mark.usefixtures("traced_once")

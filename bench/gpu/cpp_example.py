@@ -10,7 +10,6 @@ from pycocotools import mask as coco_mask
 import deploycc
 from bench.gpu import cpp_probe
 from bench.gpu.rig import Findings, Rig
-from deploycc import builtin
 from deploycc.bundle.store import Bundle
 from deploycc.cli.main import cli
 from deploycc.cuda import require_gpu
@@ -39,7 +38,7 @@ def run(rig: Rig) -> Findings:
         assert status == 0, said
         return said
 
-    files = sorted(builtin.IMAGES.iterdir())[: len(rig.pictures())]
+    files = rig.picture_files()
     python, cpp = rig.folder / "python.json", rig.folder / "cpp.json"
     cli([*map(str, ["predict", bundle, *files, "--backend", "tensorrt", "--json", python])], standalone_mode=False)
     example(*files, "--json", cpp)

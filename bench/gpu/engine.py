@@ -16,8 +16,7 @@ from deploycc.runtime.backends.tensorrt import TensorRtBackend
 def run(rig: Rig) -> Findings:
     source = rig.trained()
     bundle = rig.bundle(source)
-    pictures = rig.pictures()
-    files = sorted(builtin.IMAGES.iterdir())[: len(pictures)]
+    pictures, files = rig.pictures(), rig.picture_files()
     # The engine without plugins goes first: if only it passes, TensorRT runs here but our plugin does not.
     builds: list[tuple[EnginePrecision, bool]] = [("fp32", False), ("fp16", True), ("fp32", True), ("int8", True)]
     failed = []

@@ -75,8 +75,16 @@ class Rig:
             return self.trained()
         return resolve(self.checkpoint).source if self.checkpoint else wrap(seeded_r50())
 
+    def picture_files(self) -> list[Path]:
+        """The built-in ones. For a toy, one that is small, since the tests interpret each pixel of its masks."""
+        files = sorted(builtin.IMAGES.iterdir())
+        if self.toy:
+            Image.open(files[0]).resize((128, 96)).save(small := self.folder / "small.png")
+            return [small]
+        return files
+
     def pictures(self) -> list[NDArray[np.uint8]]:
-        return [np.array(Image.open(path)) for path in sorted(builtin.IMAGES.iterdir())[: 1 if self.toy else None]]
+        return [np.array(Image.open(path)) for path in self.picture_files()]
 
     def wide_pictures(self) -> Path:
         """A folder of up to 8 of `images`, or of the built-in ones, stretched to fill a canvas of 800 x 1344."""

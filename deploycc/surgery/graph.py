@@ -4,17 +4,23 @@ from itertools import starmap
 
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
 
 from deploycc.ops.body import OPSET
-from deploycc.ops.nodes import DOMAIN, attach_bodies
+from deploycc.ops.nodes import DOMAIN, attach_bodies, opset_of
 
 _IR_VERSION = 10  # GraphSurgeon would write the newest, which runtimes lag behind.
 
 
 def to_graph(model: onnx.ModelProto) -> gs.Graph:
-    graph = gs.import_onnx(model)
-    graph.functions.clear()
-    return graph
+    """`gs.import_onnx` would also read the bodies, which can have ten times the graph's nodes."""
+    return OnnxImporter.import_graph(
+        model.graph,
+        opset=opset_of(model),
+        import_domains=model.opset_import,
+        producer_name=model.producer_name,
+        producer_version=model.producer_version,
+    )
 
 
 def to_model(graph: gs.Graph, *, static: bool = False) -> onnx.ModelProto:

@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -105,12 +106,17 @@ def test_layers_that_overflow_stay_fp32_and_the_guard_moves_the_one_that_int8_ru
     deploycc.build_engine(bundle, precision="int8", sm=[86])
 
 
-def test_partial_sums_that_overflow_are_found_though_the_total_is_small(tmp_path):
+def test_partial_sums_that_overflow_are_found_though_the_total_is_small(tiny_bundle, tmp_path, monkeypatch):
     model = tiny_model()
     with torch.no_grad():  # Two equal hidden units, whose large contributions to the next layer cancel.
         first, second = model.roi_heads.box_head.fc6, model.roi_heads.box_head.fc7
         first.weight[:2], first.bias[:2] = 0, 500
         second.weight[:, 0], second.weight[:, 1] = 200, -200
+    graph, changed = onnx.load(tiny_bundle / "model.onnx"), model.roi_heads.box_head.state_dict()
+    for tensor in graph.graph.initializer:  # This saves tracing the model again.
+        if (name := tensor.name.removeprefix("box_branch.head.0.")) in changed:
+            tensor.raw_data = changed[name].numpy().tobytes()
+    monkeypatch.setattr("deploycc.exporter.bundle.to_onnx", lambda *_: graph)
     report = deploycc.calibrate(deploycc.export(model, tmp_path / "bundle"), SCENES, precision="fp16", guard=False)
     ((layer, _, placement),) = report.kept()
     assert layer.name.endswith("fc7") and placement.precision == "fp32" and "partial sums" in placement.reason
