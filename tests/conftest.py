@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 from hypothesis import HealthCheck, settings
+from PIL import Image
 
 import deploycc
 from bench.gpu.cpp_probe import build_tree
@@ -17,7 +18,7 @@ from deploycc.plans.compile import compilers
 from deploycc.plans.interpreter import Interpreter
 from tests.support.commands import invoke
 from tests.support.datasets import write_scenes
-from tests.support.models import MADE_HERE, toy_model
+from tests.support.models import MADE_HERE, scene, toy_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -115,6 +116,13 @@ def toy_bundle(made_once):
     return made_once(
         "toy", lambda folder: deploycc.build_engine(deploycc.export(toy_model(), folder, max_batch=2), sm=[86])
     )
+
+
+@pytest.fixture
+def small_scene(tmp_path):
+    """A picture for the interpreter backend, which is slow at pasting masks."""
+    Image.fromarray(scene(1, (192, 144))).save(path := tmp_path / "small.png")
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -43,12 +43,12 @@ def test_int8_keeps_the_accuracy_and_really_rounds(calibrated, scenes, precision
     assert report.matches and report.max_box_error > 0.2, report
 
 
-def test_the_int8_kernels_match_the_source_and_engines_build_without_images(toy_bundle, tmp_path):
+def test_the_int8_kernels_match_the_source_and_engines_build_without_images(toy_bundle, small_scene, tmp_path):
     bundle = shutil.copytree(toy_bundle, tmp_path / "bundle")
     with pytest.raises(deploycc.InputError, match="deploycc calibrate"):
         deploycc.build_engine(bundle, precision="int8")
     deploycc.calibrate(bundle, SCENES, guard=False)
-    report = deploycc.verify(bundle, SCENES[1], backend="interpreter", precision="int8")
+    report = deploycc.verify(bundle, small_scene, backend="interpreter", precision="int8")
     assert report.matches and report.matched >= 2, report
     for plugins in (True, False):
         deploycc.build_engine(bundle, precision="int8", sm=[86], plugins=plugins)

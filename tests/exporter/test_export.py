@@ -122,13 +122,13 @@ def own_model(**options):
     return model
 
 
-def test_a_live_module_with_its_own_backbone_and_settings(tmp_path):
+def test_a_live_module_with_its_own_backbone_and_settings(small_scene, tmp_path):
     model = own_model()
     bundle = deploycc.export(model, tmp_path / "bundle", labels=["cat", "dog"])
     manifest = Bundle.open(bundle).manifest
     assert manifest.classes == ("background", "cat", "dog") and manifest.origin.saved_as is None
     for backend, precision in (("onnxruntime", "fp32"), ("torch", "fp32"), ("interpreter", "fp32")):
-        report = deploycc.verify(bundle, SCENES[0], backend=backend, precision=precision, source=model)
+        report = deploycc.verify(bundle, small_scene, backend=backend, precision=precision, source=model)
         assert report.matches and report.matched > 5
     assert deploycc.build_engine(bundle, sm=[86]).is_file()
 

@@ -8,6 +8,7 @@ add_compile_options(-O0)
 set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 add_library(sanitized_readers STATIC "${sources}/plans/json.cpp" "${sources}/plans/plan.cpp"
                                      "${sources}/plans/read_plan.cpp" "${sources}/runtime/bundle.cpp")
+set_target_properties(sanitized_readers PROPERTIES UNITY_BUILD ON)  # Most of each file is nlohmann/json.
 target_include_directories(sanitized_readers PUBLIC "${sources}" "${PROJECT_SOURCE_DIR}/include")
 target_compile_definitions(sanitized_readers PUBLIC _GLIBCXX_ASSERTIONS)
 target_compile_options(sanitized_readers PUBLIC ${sanitize})

@@ -37,8 +37,8 @@ def test_one_bundle_matches_the_source_at_every_size(tiny_bundle, source, backen
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_interpreter_runs_the_kernels_on_the_plugin_graph(toy_bundle, precision):
-    report = deploycc.verify(toy_bundle, SCENES[1], backend="interpreter", precision=precision)
+def test_the_interpreter_runs_the_kernels_on_the_plugin_graph(toy_bundle, small_scene, precision):
+    report = deploycc.verify(toy_bundle, small_scene, backend="interpreter", precision=precision)
     assert report.matches and report.matched == 3
 
 
