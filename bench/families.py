@@ -17,7 +17,7 @@ import click
 import numpy as np
 
 import deploycc
-from bench.commands import measure, record, recorded
+from bench.commands import EXISTING, measure, record, recorded
 from bench.oracles.results import detections_of
 from deploycc.benchmark.profile import profile
 from deploycc.benchmark.run import job_for
@@ -103,8 +103,8 @@ def _step(step: str, model: Path, photos: tuple[Path, ...], oracle: tuple[Path, 
 
 
 @click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, path_type=Path))
-@click.argument("photos", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
+@click.argument("folder", type=EXISTING)
+@click.argument("photos", type=EXISTING, nargs=-1, required=True)
 @click.option("--model", "models", multiple=True, help="Only these.")
 @click.option("--step", "steps", type=click.Choice(STEPS), multiple=True, default=STEPS)
 @click.option("--oracle", type=(Path, Path), metavar="PYTHON TRAINED", help="As for bench.oracles.rcnn_oracle.")

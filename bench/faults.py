@@ -1,6 +1,5 @@
 """Memory over 10,000 calls, and real commands killed or short of room: `python -m bench.faults`."""
 
-import json
 import resource
 import shutil
 import subprocess
@@ -17,7 +16,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import deploycc
-from deploycc import builtin, machine
+from bench.commands import record
+from deploycc import builtin
 from deploycc.bundle.store import Bundle
 
 KEPT = Path(__file__).parents[1] / "tests/kept/format-1"
@@ -75,8 +75,7 @@ def main(output: Path) -> None:
     images: list[Path | NDArray[np.uint8]] = [KEPT / "picture.png", np.zeros((50, 50, 3), np.uint8)]
     images += [np.asarray(picture.resize((width, 280 - width))) for width in range(40, 240, 5)]
     resident = memory_over_calls(deploycc.load(KEPT / "bundle", "onnxruntime"), images, 10_000, 10)
-    results: dict[str, Any] = {"hardware": machine.hardware(), "versions": machine.versions()}
-    results["resident MiB after each 1,000 calls"] = resident
+    results: dict[str, Any] = {"resident MiB after each 1,000 calls": resident}
     with tempfile.TemporaryDirectory() as folder:
         bundle = shutil.copytree(KEPT / "bundle", Path(folder, "bundle"))
         for words in (  # Each outdates what the one before it made.
@@ -85,7 +84,7 @@ def main(output: Path) -> None:
             ("export", MODEL, "-o", bundle, "--max-detections", 3),
         ):
             results[words[0]] = _survive(words, bundle)
-    output.write_text(json.dumps(results, indent=2) + "\n")
+    record(output, results, keep=())
     click.echo(output.read_text())
     if resident[-1] - resident[0] > MOST_GROWTH_MIB:
         raise click.ClickException("Memory grows from call to call.")

@@ -17,6 +17,7 @@ from typing import Any
 
 import click
 
+from bench.commands import EXISTING
 from bench.gpu import targets
 from deploycc import machine
 from deploycc.cuda import require_gpu
@@ -86,8 +87,8 @@ def run_suite(
 @click.command(help=__doc__)
 @click.option("--json", "output", type=click.Path(path_type=Path), default="bench/results/gpu.json", show_default=True)
 @click.option("--stage", "names", type=click.Choice(STAGES), multiple=True, help="Run only these.")
-@click.option("--checkpoint", type=click.Path(exists=True, path_type=Path), help="A trained R50 to time.")
-@click.option("--images", type=click.Path(exists=True, path_type=Path), help="Photos that it finds objects in.")
+@click.option("--checkpoint", type=EXISTING, help="A trained R50 to time.")
+@click.option("--images", type=EXISTING, help="Photos that it finds objects in.")
 def main(output: Path, names: tuple[str, ...], checkpoint: Path | None, images: Path | None) -> None:
     try:
         require_gpu()

@@ -1,6 +1,5 @@
 """How closely each CPU backend follows torchvision: `python -m bench.parity CHECKPOINT IMAGES...`."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import click
 
 import deploycc
-from deploycc import machine
+from bench.commands import EXISTING, record, recorded
 from deploycc.bundle.manifest import Precision
 from deploycc.data.images import find_images
 
@@ -23,19 +22,13 @@ RUNS: tuple[tuple[int, int, str, Precision, int | None], ...] = (
 
 
 @click.command(help=__doc__)
-@click.argument("checkpoint", type=click.Path(exists=True, path_type=Path))
-@click.argument("images", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
-@click.option(
-    "--json",
-    "output",
-    type=click.Path(path_type=Path),
-    default="bench/results/parity.json",
-    show_default=True,
-)
+@click.argument("checkpoint", type=EXISTING)
+@click.argument("images", type=EXISTING, nargs=-1, required=True)
+@click.option("--json", "output", type=Path, default="bench/results/parity.json", show_default=True)
 @click.option("--backend", "only", help="Repeat only this backend's runs, and keep the file's others.")
 def main(checkpoint: Path, images: tuple[Path, ...], output: Path, only: str | None) -> None:
     files = [*find_images(images).values()]
-    earlier = json.loads(output.read_text())["runs"] if only and output.exists() else []
+    earlier = recorded(output).get("runs", []) if only else []
     runs: list[dict[str, Any]] = [run for run in earlier if run["backend"] != only]
     with tempfile.TemporaryDirectory() as folder:
         for short, long, backend, precision, count in (run for run in RUNS if only in (None, run[2])):
@@ -51,7 +44,7 @@ def main(checkpoint: Path, images: tuple[Path, ...], output: Path, only: str | N
                     **report.model_dump(exclude={"images", "tolerance"}),
                 }
             )
-    output.write_text(json.dumps({"versions": machine.versions(), "runs": runs}, indent=2) + "\n")
+    record(output, {"runs": runs})
     raise SystemExit(any(run["verdict"] != "match" for run in runs))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 import deploycc
+from bench.commands import EXISTING
 from deploycc.benchmark.profile import profile
 from deploycc.benchmark.run import job_for
 from deploycc.benchmark.table import figure, print_table, stage_table
@@ -12,8 +13,8 @@ from deploycc.bundle.manifest import Precision
 
 
 @click.command(help=__doc__)
-@click.argument("bundle", type=click.Path(exists=True, path_type=Path))
-@click.argument("images", type=click.Path(exists=True, path_type=Path), required=False)
+@click.argument("bundle", type=EXISTING)
+@click.argument("images", type=EXISTING, required=False)
 @click.option("--backend", type=click.Choice(["onnxruntime", "tensorrt"]))
 @click.option("--precision", type=click.Choice(["int8", "fp16", "fp32"]))
 def main(bundle: Path, images: Path | None, backend: str | None, precision: Precision | None) -> None:

@@ -14,6 +14,7 @@ import click
 import numpy as np
 
 import deploycc
+from bench.commands import EXISTING, record
 from bench.int8_targets import PRECISIONS
 from deploycc import machine, progress
 from deploycc.bundle.store import TensorBundle
@@ -23,7 +24,6 @@ from deploycc.tensors.compare import TOLERANCES, compare
 from deploycc.tensors.samples import read_sample
 from deploycc.tensors.source import tensor_source
 
-EXISTING = click.Path(exists=True, path_type=Path)
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = {"resnet50": {"pixels": "1..8,3,224,224"}, "detr": {"pixel_values": "1..2,3,320..480,320..480"}}
 
@@ -91,15 +91,14 @@ def measure(name: str, bundle: Path, calibration: list[Path], photos: list[Path]
 @click.option("--json", "output", type=Path, default="bench/results/tensors.json", show_default=True)
 def main(calibration: Path, photos: Path, names: tuple[str, ...], count: int, output: Path) -> None:
     progress.console.quiet = False
-    results = json.loads(output.read_text()) if output.exists() else {}
-    results["versions"] = machine.versions() | {name: version(name) for name in ("timm", "transformers")}
+    versions = machine.versions() | {name: version(name) for name in ("timm", "transformers")}
     tuning = [*find_images(calibration).values()][:count]
     unseen = [path for path in find_images(photos).values() if path not in tuning][:count]
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            results[name] = measure(name, Path(folder, name), tuning, unseen)
-        output.write_text(json.dumps(results, indent=2) + "\n")
-        click.echo(json.dumps(results[name], indent=2))
+            result = measure(name, Path(folder, name), tuning, unseen)
+        record(output, {"versions": versions, name: result})
+        click.echo(json.dumps(result, indent=2))
 
 
 if __name__ == "__main__":

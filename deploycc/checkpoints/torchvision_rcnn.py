@@ -57,7 +57,8 @@ def build(state: State, settings: dict[str, object], path: Path) -> nn.Module:
     progress.note(
         "A checkpoint holds no settings. Unless an option or --config gives them, torchvision's defaults apply."
     )
-    if "norm_eps" not in config.model_fields_set and isinstance(model.backbone.body.bn1, FrozenBatchNorm2d):
+    # Only a frozen batch norm, which counts no batches, can descend from COCO_V1.
+    if "norm_eps" not in config.model_fields_set and "backbone.body.bn1.num_batches_tracked" not in state:
         progress.note("Batch norm eps is 1e-5. A model fine-tuned from torchvision's COCO_V1 needs `norm_eps: 0`.")
     return model
 

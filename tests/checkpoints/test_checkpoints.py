@@ -133,6 +133,14 @@ def test_what_does_not_fit_is_refused_by_name(state, edit, message, tmp_path):
         resolve(saved(edit(state), tmp_path))
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+def test_eps_is_in_doubt_only_for_a_frozen_batch_norm(state, frozen, tmp_path, monkeypatch):
+    monkeypatch.setattr("deploycc.progress.note", (notes := []).append)
+    counted = {name.replace("running_var", "num_batches_tracked"): torch.tensor(9) for name in state}
+    resolve(saved(state if frozen else counted | state, tmp_path))
+    assert any("norm_eps" in note for note in notes) == frozen
+
+
 def test_a_config_gives_what_weights_do_not_hold(tmp_path):
     anchors = AnchorGenerator(((16,), (32,), (64,), (128,), (256,)), ((1.0, 2.0),) * 5)
     path, config = saved(small(rpn_anchor_generator=anchors).state_dict(), tmp_path), tmp_path / "config.yaml"
