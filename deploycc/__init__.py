@@ -7,7 +7,7 @@ running a bundle never imports PyTorch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from deploycc.errors import DeployccError, InputError
+from deploycc.errors import DeployccError, InputError, SkippedImagesError
 
 if TYPE_CHECKING:
     from deploycc.calibrator.job import calibrate
@@ -25,6 +25,7 @@ __all__ = [
     "DeployccError",
     "Detections",
     "InputError",
+    "SkippedImagesError",
     "Predictor",
     "Runner",
     "build_engine",

@@ -53,13 +53,7 @@ class PanopticMerge(PluginOp):
     def outputs(self, *inputs: Spec | Buffer) -> list[Spec]:
         (batch, slots, _), (_, height, width, _) = (logits.shape for logits in inputs)
         sides = (side * self.stride + (1 - self.stride) for side in (height, width))
-        return [
-            Spec("int32", (batch, 1)),
-            Spec("float32", (batch, slots, 4)),
-            Spec("float32", (batch, slots)),
-            Spec("int32", (batch, slots)),
-            Spec("int32", (batch, *sides)),
-        ]
+        return [*suppression.detection_specs(batch, slots), Spec("int32", (batch, *sides))]
 
     def reference(self, *inputs: Tensor) -> list[Tensor]:
         import torch
