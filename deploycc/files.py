@@ -28,6 +28,14 @@ def check_size(path: StrPath, what: str, size: int, limit: int) -> None:
         )
 
 
+def check_utf8(path: Path) -> None:
+    """For a path that goes to ONNX's libraries, which take only text."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The path {path} is not UTF-8, so ONNX cannot open it. Rename that folder.") from None
+
+
 def read_text(path: StrPath, what: str, limit: int = 16 * MIB) -> str:
     try:
         check_size(path, what, Path(path).stat().st_size, limit)

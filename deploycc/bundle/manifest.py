@@ -4,9 +4,10 @@ import math
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, PositiveInt, StringConstraints
+from pydantic import AfterValidator, Field, PositiveInt, StringConstraints
 
 from deploycc.bundle.signature import Input, Output, Padding, Photos
+from deploycc.errors import printable
 from deploycc.record import Record
 
 FORMAT_VERSION = 1
@@ -101,7 +102,7 @@ class Limits(Record):
 class Origin(Record):
     """Where the model came from. It is shown to users, and never loaded or run."""
 
-    model: str
+    model: Annotated[str, AfterValidator(printable)]  # A file's name need not be UTF-8, and JSON must.
     weights_sha256: str | None = None
     saved_as: FileName | None = None  # The source model itself, unless that needs the user's code.
 

@@ -13,7 +13,7 @@ from deploycc import __version__
 from deploycc.bundle.manifest import FORMAT_VERSION, MANIFEST, AnyManifest, FileEntry, Manifest, TensorManifest
 from deploycc.bundle.transaction import finish_interrupted
 from deploycc.errors import DeployccError, InputError, invalid_fields
-from deploycc.files import StrPath, read_text, sha256
+from deploycc.files import StrPath, check_utf8, read_text, sha256
 
 M = TypeVar("M", Manifest, TensorManifest)
 
@@ -82,6 +82,7 @@ AnyBundle = Bundle | TensorBundle
 
 def open_bundle(path: StrPath) -> AnyBundle:
     folder = Path(path)
+    check_utf8(folder)
     finish_interrupted(folder)
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with `deploycc export`.")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from deploycc.bundle.manifest import MANIFEST
 from deploycc.errors import DeployccError, InputError
-from deploycc.files import MIB
+from deploycc.files import MIB, check_utf8
 
 _STAGING = ".staging"
 _COMMITTED = ".committed"
@@ -67,6 +67,7 @@ def finish_interrupted(folder: Path) -> None:
 
 def check_destination(path: Path) -> None:
     """Refuse to write over anything but a bundle or an empty folder."""
+    check_utf8(path.resolve())
     if not path.exists():
         return
     if not path.is_dir() or (

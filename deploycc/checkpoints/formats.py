@@ -8,8 +8,8 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-from safetensors.torch import load_file
 
 from deploycc.checkpoints.numpy_pickle import read_arrays
 from deploycc.errors import InputError, first_line
@@ -81,7 +81,7 @@ def _load(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(256)
     if start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= path.stat().st_size:  # The header's length.
-        return load_file(path)
+        return safetensors.torch.load(path.read_bytes())  # Its `load_file` refuses a name that is not UTF-8.
     for pattern, message in _NOT_WEIGHTS.items():
         if re.match(pattern, start):
             raise InputError(f"{path} {message}")

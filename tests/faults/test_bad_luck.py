@@ -10,10 +10,12 @@ import subprocess
 import sys
 import zlib
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 import deploycc
+from deploycc import builtin
 from deploycc.bundle import store
 from deploycc.bundle.store import Bundle, describe_file, write_manifest
 from deploycc.bundle.transaction import transaction
@@ -160,6 +162,18 @@ def test_names_stay_text_in_the_terminal_and_in_results(run, bundle, tmp_path):
     for said in (predicted.stdout, predicted.stderr, run("inspect", bundle).stdout):
         assert r"\x1b]0;title\x07\x9b2J\r\n[red]<b>\u202e$(x)" in said and said.replace("\n", "").isprintable()
     assert json.loads((tmp_path / "out/a.json").read_text())[0]["file_name"] == f"{odd}.png"
+
+
+@pytest.mark.usefixtures("traced_once")
+def test_a_name_that_is_not_utf8_serves_for_a_checkpoint_and_is_refused_for_a_bundle(run):
+    odd = os.fsdecode(b"caf\xe9")
+    shutil.copy(builtin.weights_of("maskrcnn-tiny"), f"{odd}.safetensors")
+    Path(f"{odd}.py").write_text("from deploycc.builtin.maskrcnn_tiny import build")
+    export = ("export", f"{odd}.py:build", "--weights", f"{odd}.safetensors", "-o")
+    assert "is not UTF-8" in run(*export, odd, status=2).stderr
+    run(*export, "bundle")
+    assert r"caf\udce9.py:build" in run("inspect", "bundle").stdout
+    assert "is not UTF-8" in run("predict", Path("bundle").rename(odd), PICTURE, status=2).stderr
 
 
 def png_header(side):
