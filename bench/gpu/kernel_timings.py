@@ -1,6 +1,7 @@
 """The timings of `python -m bench.kernels`: each op on typical, crowded and empty inputs."""
 
-from bench.gpu.rig import Findings, Rig, load_plans
+from bench.gpu.plans import load_plans
+from bench.gpu.rig import Findings, Rig
 from bench.kernels.timing import measure
 from bench.kernels.workloads import LOADS, WORKLOADS, Load
 

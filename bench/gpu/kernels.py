@@ -9,7 +9,8 @@ import torch
 
 from bench import cases
 from bench.cases import Case, as_int8, box_nms_case, proposals_case, roi_align_case
-from bench.gpu.rig import Findings, Rig, load_plans
+from bench.gpu.plans import load_plans
+from bench.gpu.rig import Findings, Rig
 from bench.kernels.work import Work, op_work, paste_work, resize_work
 from deploycc.bundle.manifest import Resampler
 from deploycc.ops import BoxCoding

@@ -8,7 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench.gpu.rig import Rig, load_plans
+from bench.gpu.plans import load_plans
+from bench.gpu.rig import Rig
 from bench.kernels.timing import clock_of
 from bench.kernels.work import Work
 from deploycc.errors import DeployccError

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.gpu.rig import Bound, Rig
+from bench.gpu.plans import Bound
+from bench.gpu.rig import Rig
 from bench.kernels.work import Work
 
 

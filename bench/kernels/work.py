@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from bench.cases import Case, assert_same
-from bench.gpu.rig import Bound, Rig, plan_for
+from bench.gpu.plans import Bound, plan_for
+from bench.gpu.rig import Rig
 from bench.kernels import peers
 from deploycc.bundle.manifest import Resampler, Size
 from deploycc.data.detections import Detections

@@ -16,6 +16,7 @@ from deploycc.bundle.transaction import transaction
 from deploycc.calibrator import METHODS
 from deploycc.calibrator.chooser import Chooser
 from deploycc.calibrator.guard import Judge, metrics_of
+from deploycc.calibrator.page import page
 from deploycc.calibrator.recipe import Recipe
 from deploycc.calibrator.report import Report
 from deploycc.calibrator.tensor_guard import TensorJudge
@@ -124,7 +125,7 @@ def _split(
 def _store(bundle: AnyBundle, folder: Path, model: onnx.ModelProto, calibration: Calibration, report: Report) -> None:
     """Engines that were built from other choices go, so that none is ever stale."""
     (folder / CALIBRATION).write_text(calibration.model_dump_json())
-    (folder / REPORT).write_text(report.html(), encoding="utf-8")
+    (folder / REPORT).write_text(page(report), encoding="utf-8")
     if calibration.int8_layers:
         graph = to_graph(model)
         lower_for_cpu(graph, "int8", calibration)

@@ -37,10 +37,10 @@ def install(folder):
 
     import tensorrt_rtx as trt
 
-    from bench.gpu import rig
+    from bench.gpu import plans
 
     simulated_timing.install(folder).queues[0] = []  # PyTorch's stream, on which work runs at once.
-    rig.compile_plans, simulated = _mock_compile, trt.Runtime
+    plans.compile_plans, simulated = _mock_compile, trt.Runtime
 
     def runtime(logger):
         result = simulated(logger)

@@ -12,6 +12,7 @@ from deploycc.bundle.calibration import read_calibration
 from deploycc.bundle.store import Bundle, write_manifest
 from deploycc.calibrator import job
 from deploycc.calibrator.guard import Ap, Judge
+from deploycc.calibrator.page import page
 from deploycc.calibrator.report import GUARD_REASON
 from tests.support.kept import content
 from tests.support.models import SCENES, tiny_model
@@ -153,8 +154,8 @@ def test_an_interruption_and_bad_folders_change_nothing(bundle_copy, tiny_bundle
 
 def test_the_page_is_self_contained_and_names_stay_text(calibrated):
     bundle, report = calibrated
-    assert (bundle / "calibration.html").read_text() == report.html()
+    assert (bundle / "calibration.html").read_text() == page(report)
     layer = report.layers[1].model_copy(update={"name": "<script>"})
-    page = report.model_copy(update={"model": "<img src=x>{0}", "layers": (layer,)}).html()
-    assert not any(text in page for text in ("<script", "<img", "http", "<link"))
-    assert page.count("<rect") == 1 and "&lt;img src=x&gt;{0}" in page
+    html = page(report.model_copy(update={"model": "<img src=x>{0}", "layers": (layer,)}))
+    assert not any(text in html for text in ("<script", "<img", "http", "<link"))
+    assert html.count("<rect") == 1 and "&lt;img src=x&gt;{0}" in html

@@ -8,7 +8,7 @@ import torch
 
 import deploycc
 from bench.cases import proposals_case, roi_align_case
-from bench.gpu.rig import plan_for
+from bench.gpu.plans import plan_for
 from deploycc.bundle.store import Bundle
 from deploycc.cuda import Gpu
 from deploycc.engine import build, libraries

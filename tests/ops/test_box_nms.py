@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bench.cases import assert_same, box_nms_case
-from bench.gpu.rig import plan_for
+from bench.gpu.plans import plan_for
 from deploycc import InputError
 from deploycc.ops import BoxCoding, BoxNms
 from tests.support.forms import all_forms, run_kernels

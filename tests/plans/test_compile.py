@@ -3,7 +3,7 @@ import torch
 
 from bench import cases as more
 from bench.cases import as_int8, box_nms_case, proposals_case, roi_align_case
-from bench.gpu.rig import plan_for
+from bench.gpu.plans import plan_for
 from deploycc import InputError
 from deploycc.errors import DeployccError
 from deploycc.forms.plans import paste_plan, place_plan

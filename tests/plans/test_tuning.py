@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bench import cases
-from bench.gpu.rig import plan_for
+from bench.gpu.plans import plan_for
 from deploycc.plans import tuning
 from tests.support.forms import run_kernels
 

@@ -57,7 +57,7 @@ def op_cases():
 @pytest.fixture(scope="module")
 def op_jobs():
     """Plans, each with the sizes to launch it at."""
-    from bench.gpu.rig import plan_for
+    from bench.gpu.plans import plan_for
 
     plans = [(plan_for(*case), [tuple(tensor.shape) for tensor in case.inputs]) for case in op_cases()]
     ours = (kind for kind in Op._kinds.values() if kind.__module__.startswith("deploycc."))

@@ -4,7 +4,7 @@ import torch
 from onnx import helper
 
 from bench.cases import assert_same
-from bench.gpu.rig import plan_for
+from bench.gpu.plans import plan_for
 from deploycc.ops.body import OPSET, Body, onnx_type
 from deploycc.runtime.backends.onnxruntime import Session
 
