@@ -104,7 +104,8 @@ def _step(step: str, model: Path, photos: tuple[Path, ...], oracle: tuple[Path, 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=EXISTING)
-@click.argument("photos", type=EXISTING, nargs=-1, required=True)
+# Links are not resolved: the oracles name each result after the photo as it was given.
+@click.argument("photos", type=click.Path(exists=True, path_type=Path), nargs=-1, required=True)
 @click.option("--model", "models", multiple=True, help="Only these.")
 @click.option("--step", "steps", type=click.Choice(STEPS), multiple=True, default=STEPS)
 @click.option("--oracle", type=(Path, Path), metavar="PYTHON TRAINED", help="As for bench.oracles.rcnn_oracle.")

@@ -11,6 +11,7 @@ from typing import Any
 import click
 import onnx
 
+from bench.commands import EXISTING
 from deploycc import machine
 from deploycc.bundle.calibration import Calibration
 from deploycc.bundle.manifest import MODEL, Precision
@@ -26,8 +27,6 @@ from deploycc.data.images import find_images
 from deploycc.evaluate.accuracy import score_detections
 from deploycc.evaluate.annotations import read_annotations
 from deploycc.precision.layers import dense_layers
-
-EXISTING = click.Path(exists=True, path_type=Path)
 
 
 @click.command(help=__doc__)

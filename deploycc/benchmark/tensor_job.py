@@ -1,6 +1,5 @@
 """The job of a bundle with raw tensors: from arrays on the host to arrays on the host."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -62,7 +61,8 @@ class TensorJob(Job):
         return Calls(loaded.run, loaded.run, engine)
 
     def check(self, source: Any, expected: Sequence[Arrays], actual: Sequence[Arrays], precision: Precision) -> Check:
-        tolerance, runs = TOLERANCES[precision], zip(map(str, itertools.count()), expected, actual, strict=False)
+        tolerance = TOLERANCES[precision]
+        runs = ((f"sample {at}", *pair) for at, pair in enumerate(zip(expected, actual, strict=True), 1))
         outputs = compare(runs, self.manifest.padded if tolerance.unpaired else None)
         wrong = [name for name, each in outputs.items() if not each.within(tolerance)]
         worst = max(wrong or outputs, key=lambda name: outputs[name].error)
